@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 import latentgym as lg
-from latentgym.identification.holdout import HoldoutSplit, simulate_run
+from latentgym.statespace.holdout import HoldoutSplit, simulate_run
 
 
 def fit_timed(data):

@@ -26,9 +26,9 @@ from latentgym.estimators.analysis import ModelEstimator
 from latentgym.estimators.base import Estimator
 from latentgym.estimators.kalman import Kalman
 from latentgym.estimators.tracker import ModelTracker
-from latentgym.identification.covariance import exceeds_parameter_limit
-from latentgym.identification.optimizer import MAX_PARAMETERS
-from latentgym.io.schema import SavedController, save_content
+from latentgym.identification.likelihood.optimizer import MAX_PARAMETERS
+from latentgym.identification.uncertainty import exceeds_parameter_limit
+from latentgym.persistence.schema import SavedController, save_content
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.outlier_gate import OutlierGate
 from latentgym.statespace.regulator import LinearLaw, as_cost

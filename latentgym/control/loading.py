@@ -15,7 +15,7 @@ from latentgym.data.trajectory import Trajectory
 from latentgym.estimators.adaptive_kalman import AdaptiveKalman
 from latentgym.estimators.base import Estimator, Tracker
 from latentgym.estimators.loading import restore_estimator
-from latentgym.io.schema import SavedController, SavedEstimator, SavedTracker, load_content
+from latentgym.persistence.schema import SavedController, SavedEstimator, SavedTracker, load_content
 from latentgym.statespace.regulator import Cost
 
 CONTROLLERS: dict[str, type[LQG | MPC]] = {"lqg": LQG, "mpc": MPC}

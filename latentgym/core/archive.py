@@ -1,6 +1,6 @@
 """The container of saved files: a JSON tree and its arrays in an .npz, without pickle.
 
-`latentgym.io.schema` defines the record types in that tree, and their migrations.
+`latentgym.persistence.schema` defines the record types in that tree, and their migrations.
 """
 
 import json

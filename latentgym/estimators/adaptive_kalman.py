@@ -14,9 +14,9 @@ from latentgym.estimators.base import accept_runs
 from latentgym.estimators.learned_kalman import LearnedKalman
 from latentgym.estimators.plant_summary import describe_plant
 from latentgym.estimators.summary import describe_delays
-from latentgym.identification.learner import Learner, estimate_model, start_learner
 from latentgym.identification.options import FeedthroughOption, FitOptions
 from latentgym.identification.pipeline import Identification
+from latentgym.online.learner import Learner, estimate_model, start_learner
 from latentgym.statespace.change_detection import ChangeReport
 from latentgym.statespace.model import Forecast
 

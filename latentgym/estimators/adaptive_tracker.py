@@ -8,16 +8,16 @@ from latentgym.core.linalg import replace_zero_scales
 from latentgym.core.runtime import limit_blas_threads
 from latentgym.core.validation import Array
 from latentgym.estimators.monitor import BLOCK_ROWS, MonitoredTracker
-from latentgym.identification.learner import (
+from latentgym.online.learner import (
     Learner,
     add_samples,
     continue_learning,
     estimate_model,
     filter_history,
 )
-from latentgym.identification.online import Stage, take_alarm
-from latentgym.identification.windows import WindowBuffer
-from latentgym.io.schema import SavedEstimator, SavedTracker, save_content
+from latentgym.online.update import Stage, take_alarm
+from latentgym.online.windows import WindowBuffer
+from latentgym.persistence.schema import SavedEstimator, SavedTracker, save_content
 from latentgym.statespace.change_detection import Inspection
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.uncertainty import ModelUncertainty

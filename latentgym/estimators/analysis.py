@@ -13,9 +13,9 @@ from latentgym.core.validation import as_count, as_floats
 from latentgym.data.trajectory import Trajectory
 from latentgym.estimators.base import Estimator
 from latentgym.estimators.monitor import MonitoredTracker
-from latentgym.identification.covariance import estimate_uncertainty
 from latentgym.identification.diagnostics import FitDiagnostics
 from latentgym.identification.pipeline import Identification
+from latentgym.identification.uncertainty import estimate_uncertainty
 from latentgym.statespace import uncertainty as responses
 from latentgym.statespace.change_detection import ChangeReport, detect_changes
 from latentgym.statespace.model import InnovationModel

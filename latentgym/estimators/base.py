@@ -13,7 +13,7 @@ import numpy as np
 from latentgym.core.files import PathLike
 from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory, as_runs
-from latentgym.io.schema import SavedEstimator, save_content
+from latentgym.persistence.schema import SavedEstimator, save_content
 from latentgym.statespace.model import InnovationModel
 
 

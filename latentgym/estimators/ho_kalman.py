@@ -7,16 +7,16 @@ import numpy as np
 
 from latentgym.core.runtime import limit_blas_threads
 from latentgym.data.trajectory import Trajectory, as_runs
+from latentgym.estimators.ambiguity import describe_undecided_inputs
 from latentgym.estimators.plant_summary import describe_plant
 from latentgym.estimators.state_space import StateSpaceEstimator
 from latentgym.estimators.summary import describe_delays
-from latentgym.identification.ambiguity import describe_undecided_inputs
-from latentgym.identification.objective import Objective
+from latentgym.identification.data.structure import ModelStructure
+from latentgym.identification.likelihood.objective import Objective
 from latentgym.identification.options import FeedthroughOption, FitOptions
 from latentgym.identification.pipeline import identify
-from latentgym.identification.selection import Selection, select_model
-from latentgym.identification.structure import ModelStructure
-from latentgym.identification.subspace import compute_encoder, compute_predictor_hankel
+from latentgym.identification.state_space.order_search import Selection, select_model
+from latentgym.identification.state_space.subspace import compute_encoder, compute_predictor_hankel
 
 
 class HoKalman(StateSpaceEstimator):

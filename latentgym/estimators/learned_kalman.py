@@ -4,9 +4,9 @@ from typing import Self
 
 from latentgym.core.runtime import limit_blas_threads
 from latentgym.data.trajectory import Trajectory, as_runs
+from latentgym.estimators.ambiguity import describe_undecided_inputs
 from latentgym.estimators.state_space import StateSpaceEstimator
 from latentgym.estimators.summary import summarize_fit
-from latentgym.identification.ambiguity import describe_undecided_inputs
 from latentgym.identification.options import FeedthroughOption, FitOptions
 from latentgym.identification.pipeline import compute_diagnostics, identify
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from latentgym.core.files import PathLike
 from latentgym.estimators.base import Estimator
 from latentgym.estimators.registry import get_plugins
-from latentgym.io.schema import SavedEstimator
+from latentgym.persistence.schema import SavedEstimator
 
 
 def restore_estimator(content: SavedEstimator, path: PathLike) -> Estimator:

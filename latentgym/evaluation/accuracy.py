@@ -9,7 +9,7 @@ from latentgym.estimators.base import Estimator
 from latentgym.evaluation.metrics import compute_excess_error, count_parameters
 from latentgym.evaluation.probes import START_UP_STEPS, StateProbe
 from latentgym.evaluation.trial import Scorer, Trial
-from latentgym.identification.holdout import compute_fit_percent, compute_known_mean
+from latentgym.statespace.holdout import compute_fit_percent, compute_known_mean
 
 TRACE_SHAPE = np.s_[:300, :4]
 

@@ -11,7 +11,7 @@ from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.estimators.base import Estimator
 from latentgym.evaluation.specs import MAX_FLOOR_WIDTH, EstimatorSpec, describe_error
-from latentgym.identification.holdout import HoldoutSplit, compute_fit_percent, compute_known_mean, simulate_run
+from latentgym.statespace.holdout import HoldoutSplit, compute_fit_percent, compute_known_mean, simulate_run
 from latentgym.statespace.missing_inputs import find_last_observed
 
 type ScoreTable = pd.DataFrame  # an alias, as a dataclass would otherwise resolve the lazy import

@@ -16,8 +16,8 @@ from latentgym.estimators.base import Estimator
 from latentgym.estimators.kalman import Kalman
 from latentgym.evaluation.metrics import apply_alignment, compute_r_squared, fit_alignment
 from latentgym.evaluation.trial import Trial, choose_rollout
-from latentgym.identification.holdout import compute_known_mean, count_start_rows
 from latentgym.rollout.collector import StateGetter
+from latentgym.statespace.holdout import compute_known_mean, count_start_rows
 
 type Encoder = Callable[[Trajectory], ArrayLike]
 

@@ -12,9 +12,9 @@ from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.estimators.base import Estimator, accept_runs
 from latentgym.estimators.tracker import ModelTracker
-from latentgym.identification.learner import filter_history
-from latentgym.identification.preprocessing import preprocess_data
-from latentgym.identification.structure import select_structure
+from latentgym.identification.data.preprocessing import preprocess_data
+from latentgym.identification.data.structure import select_structure
+from latentgym.online.learner import filter_history
 from latentgym.statespace.model import InnovationModel
 
 REDESIGN_GROWTH = 0.1  # of the effective sample count, after which the tracker has a new model for its controller

@@ -15,15 +15,18 @@ from scipy.linalg import block_diag
 from latentgym.core.linalg import invert_triangular
 from latentgym.core.riccati import NotStabilisableError
 from latentgym.core.validation import Array, Indices, Mask
-from latentgym.identification.bounds import project_stable
-from latentgym.identification.criterion import get_drift_time_constant
-from latentgym.identification.dataset import Dataset
+from latentgym.identification.data.dataset import Dataset
+from latentgym.identification.data.imputation import impute_gaps
+from latentgym.identification.data.structure import select_structure
 from latentgym.identification.delays import DelayComparison
-from latentgym.identification.imputation import impute_gaps
 from latentgym.identification.lag_bank import make_lag_bank
-from latentgym.identification.moment_objective import MomentObjective
-from latentgym.identification.objective import Evaluation, Objective
-from latentgym.identification.optimizer import FitResult, minimize_prediction_error, step_to_stability
+from latentgym.identification.likelihood.bounds import project_stable
+from latentgym.identification.likelihood.criterion import get_drift_time_constant
+from latentgym.identification.likelihood.moment_objective import MomentObjective
+from latentgym.identification.likelihood.objective import Evaluation, Objective
+from latentgym.identification.likelihood.optimizer import FitResult, minimize_prediction_error, step_to_stability
+from latentgym.identification.likelihood.realization import Realization
+from latentgym.identification.likelihood.sample_objective import SampleObjective
 from latentgym.identification.plant import (
     Plant,
     balance_plant,
@@ -33,11 +36,8 @@ from latentgym.identification.plant import (
     extract_plant,
     truncate_plant,
 )
-from latentgym.identification.realization import Realization
-from latentgym.identification.sample_objective import SampleObjective
-from latentgym.identification.selection import drop_weakest_state, make_subspace_builder, scan_orders
-from latentgym.identification.structure import select_structure
-from latentgym.identification.subspace import compute_encoder, compute_predictor_hankel
+from latentgym.identification.state_space.order_search import drop_weakest_state, make_subspace_builder, scan_orders
+from latentgym.identification.state_space.subspace import compute_encoder, compute_predictor_hankel
 
 MAX_PLANT_ORDER = 40
 MAX_NOISE_ORDER_PER_OUTPUT = 6

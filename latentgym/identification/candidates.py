@@ -16,21 +16,21 @@ from latentgym.identification.constraints import (
     may_rest_at_zero,
     remove_offsets,
 )
-from latentgym.identification.dataset import Dataset
+from latentgym.identification.data.dataset import Dataset
+from latentgym.identification.data.imputation import has_enough_windows, impute_gaps, needs_imputation
+from latentgym.identification.data.outliers import collect_residuals
+from latentgym.identification.data.structure import ModelStructure, get_affordable_lags, select_structure
 from latentgym.identification.delays import DelayComparison
-from latentgym.identification.imputation import has_enough_windows, impute_gaps, needs_imputation
-from latentgym.identification.objective import Objective
-from latentgym.identification.optimizer import FitResult, minimize_prediction_error
-from latentgym.identification.options import FitOptions
-from latentgym.identification.outliers import collect_residuals
-from latentgym.identification.residuals import MAX_TEST_ROWS, ResidualTests, run_residual_tests
-from latentgym.identification.sample_objective import (
+from latentgym.identification.likelihood.objective import Objective
+from latentgym.identification.likelihood.optimizer import FitResult, minimize_prediction_error
+from latentgym.identification.likelihood.sample_objective import (
     SampleObjective,
     choose_burn_in,
     get_affordable_order,
 )
-from latentgym.identification.selection import Selection, make_search_objective, select_model
-from latentgym.identification.structure import ModelStructure, get_affordable_lags, select_structure
+from latentgym.identification.options import FitOptions
+from latentgym.identification.residuals import MAX_TEST_ROWS, ResidualTests, run_residual_tests
+from latentgym.identification.state_space.order_search import Selection, make_search_objective, select_model
 
 MISSPECIFICATION_LEVEL = 1e-4  # of the residual tests
 EXACT_RESOLUTIONS = 10.0

@@ -13,18 +13,18 @@ from scipy.special import chdtri
 
 from latentgym.core.linalg import compute_spectral_radius
 from latentgym.core.validation import Array
-from latentgym.identification.bounds import stabilize_filter
-from latentgym.identification.criterion import SIGNIFICANCE_LEVEL
-from latentgym.identification.dataset import Dataset
-from latentgym.identification.objective import Objective
-from latentgym.identification.optimizer import (
+from latentgym.identification.data.dataset import Dataset
+from latentgym.identification.likelihood.bounds import stabilize_filter
+from latentgym.identification.likelihood.criterion import SIGNIFICANCE_LEVEL
+from latentgym.identification.likelihood.objective import Objective
+from latentgym.identification.likelihood.optimizer import (
     NEGLIGIBLE_COST,
     FitResult,
     Status,
     minimize_prediction_error,
     step_to_stability,
 )
-from latentgym.identification.realization import Realization, anchor_to_origin
+from latentgym.identification.likelihood.realization import Realization, anchor_to_origin
 
 # The cost that stability may add. Under feedback an unstable plant shows only weakly, so less is granted.
 STABILITY_ALLOWANCE = 25.0

@@ -8,10 +8,10 @@ from scipy.linalg import block_diag
 
 from latentgym.core.linalg import invert_triangular
 from latentgym.core.validation import Array, Indices
-from latentgym.identification.bounds import stabilize_filter
-from latentgym.identification.dataset import ChannelTransform, Dataset
-from latentgym.identification.objective import Evaluation
-from latentgym.identification.realization import change_basis, find_principal_axes
+from latentgym.identification.data.dataset import ChannelTransform, Dataset
+from latentgym.identification.likelihood.bounds import stabilize_filter
+from latentgym.identification.likelihood.objective import Evaluation
+from latentgym.identification.likelihood.realization import change_basis, find_principal_axes
 from latentgym.statespace.equilibrium import solve_steady_state
 from latentgym.statespace.model import InnovationModel
 

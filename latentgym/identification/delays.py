@@ -8,18 +8,18 @@ import numpy as np
 from latentgym.core.limits import MAX_DELAY
 from latentgym.core.validation import Array, Indices, Mask
 from latentgym.identification.budget import WorkBudget
-from latentgym.identification.criterion import (
+from latentgym.identification.data.dataset import Dataset
+from latentgym.identification.lag_bank import BankFit, LagBank, make_lag_bank
+from latentgym.identification.likelihood.criterion import (
     DRIFT_LIKE_PENALTY,
     MAX_FREE_TIME_CONSTANT,
     STATE_PENALTY,
     TIME_CONSTANT_PENALTY,
     get_drift_time_constant,
 )
-from latentgym.identification.dataset import Dataset
-from latentgym.identification.lag_bank import BankFit, LagBank, make_lag_bank
-from latentgym.identification.objective import Evaluation
+from latentgym.identification.likelihood.objective import Evaluation
+from latentgym.identification.likelihood.sample_objective import SampleObjective
 from latentgym.identification.plant import compute_time_constants
-from latentgym.identification.sample_objective import SampleObjective
 
 MAX_DELAY_SHARE = 0.25  # of the longest run
 MAX_SCAN_ROUNDS = 4

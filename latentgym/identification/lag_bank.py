@@ -14,7 +14,7 @@ lazy from scipy import fft
 from latentgym.core.linalg import compute_cholesky, replace_zero_scales, solve_least_squares, solve_upper
 from latentgym.core.recursion import propagate_batch, view_windows
 from latentgym.core.validation import Array, Indices, Mask
-from latentgym.identification.dataset import Dataset, fill_ranges
+from latentgym.identification.data.dataset import Dataset, fill_ranges
 from latentgym.identification.plant import Plant
 
 MAX_ROWS = 20_000

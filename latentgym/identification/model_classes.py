@@ -7,7 +7,6 @@ import numpy as np
 from latentgym.core.linalg import compute_spectral_radius
 from latentgym.core.validation import Indices, Mask
 from latentgym.identification import diagnostics
-from latentgym.identification.bounds import project_stable, stabilize_filter
 from latentgym.identification.box_jenkins import fit_box_jenkins
 from latentgym.identification.candidates import (
     MISSPECIFICATION_LEVEL,
@@ -20,23 +19,24 @@ from latentgym.identification.candidates import (
     score_candidate,
     stabilize_candidate,
 )
-from latentgym.identification.dataset import Dataset
+from latentgym.identification.data.dataset import Dataset
+from latentgym.identification.data.imputation import impute_gaps
+from latentgym.identification.data.outliers import detect_jumps
 from latentgym.identification.delays import get_max_delay
-from latentgym.identification.imputation import impute_gaps
-from latentgym.identification.moment_objective import MomentObjective, count_required_lags
-from latentgym.identification.optimizer import FitResult, minimize_prediction_error
-from latentgym.identification.options import FitOptions
-from latentgym.identification.outliers import detect_jumps
-from latentgym.identification.output_error import HeldOutRows, add_noise_model, fit_held_out_noise, fit_output_error
-from latentgym.identification.plant import compute_output_error, extract_plant
-from latentgym.identification.realization import change_basis
-from latentgym.identification.regularization import fit_regularized_arx
-from latentgym.identification.sample_objective import (
+from latentgym.identification.likelihood.bounds import project_stable, stabilize_filter
+from latentgym.identification.likelihood.moment_objective import MomentObjective, count_required_lags
+from latentgym.identification.likelihood.optimizer import FitResult, minimize_prediction_error
+from latentgym.identification.likelihood.realization import change_basis
+from latentgym.identification.likelihood.sample_objective import (
     SampleObjective,
     estimate_evaluation_work,
 )
+from latentgym.identification.options import FitOptions
+from latentgym.identification.output_error import HeldOutRows, add_noise_model, fit_held_out_noise, fit_output_error
+from latentgym.identification.plant import compute_output_error, extract_plant
+from latentgym.identification.regularization import fit_regularized_arx
 from latentgym.identification.screening import select_delays
-from latentgym.identification.selection import MAX_COST_INCREASE, refine_exactly
+from latentgym.identification.state_space.order_search import MAX_COST_INCREASE, refine_exactly
 from latentgym.statespace.modes import make_real_basis
 
 MIN_SAMPLES_PER_PARAMETER = 15  # with fewer measured values, a prior can pay

@@ -9,9 +9,9 @@ import numpy as np
 from latentgym.core.linalg import compute_triangular_factor, invert_triangular
 from latentgym.core.recursion import propagate_state
 from latentgym.core.validation import Array
-from latentgym.identification.criterion import is_significant
-from latentgym.identification.dataset import ChannelTransform
-from latentgym.identification.realization import Realization
+from latentgym.identification.data.dataset import ChannelTransform
+from latentgym.identification.likelihood.criterion import is_significant
+from latentgym.identification.likelihood.realization import Realization
 from latentgym.statespace.uncertainty import ModelError
 
 POLES = np.array([0.6, 0.9, 0.97, 0.993])

@@ -16,15 +16,15 @@ from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory
 from latentgym.identification.box_jenkins import MAX_PLANT_ORDER, StartFactory, extract_noise_model, fit_noise_models
 from latentgym.identification.conversion import convert_to_model, make_context
-from latentgym.identification.dataset import make_identity_transform
-from latentgym.identification.holdout import HoldoutSplit, simulate_run
-from latentgym.identification.imputation import impute_gaps
-from latentgym.identification.objective import Evaluation
-from latentgym.identification.optimizer import FitResult, minimize_prediction_error
+from latentgym.identification.data.dataset import make_identity_transform
+from latentgym.identification.data.imputation import impute_gaps
+from latentgym.identification.likelihood.objective import Evaluation
+from latentgym.identification.likelihood.optimizer import FitResult, minimize_prediction_error
+from latentgym.identification.likelihood.realization import Realization
+from latentgym.identification.likelihood.sample_objective import SampleObjective, estimate_evaluation_work
 from latentgym.identification.plant import Plant, balance_plant, extract_plant, truncate_plant
-from latentgym.identification.realization import Realization
-from latentgym.identification.sample_objective import SampleObjective, estimate_evaluation_work
-from latentgym.identification.selection import MIN_REFINEMENT_PASSES
+from latentgym.identification.state_space.order_search import MIN_REFINEMENT_PASSES
+from latentgym.statespace.holdout import HoldoutSplit, simulate_run
 from latentgym.statespace.model import InnovationModel
 
 HOLDOUT = 1 / 3

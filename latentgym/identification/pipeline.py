@@ -14,7 +14,7 @@ from latentgym.identification.candidates import (
     select_subspace_model,
 )
 from latentgym.identification.conversion import convert_to_model, make_context
-from latentgym.identification.dataset import ChannelTransform
+from latentgym.identification.data.dataset import ChannelTransform
 from latentgym.identification.diagnostics import FitDiagnostics
 from latentgym.identification.model_classes import select_model_class
 from latentgym.identification.options import FitOptions

@@ -8,9 +8,9 @@ from scipy.linalg import block_diag, schur, solve_sylvester
 from latentgym.core.linalg import compute_eigenvalues, compute_gramian, compute_triangular_factor, solve_least_squares
 from latentgym.core.recursion import propagate_state
 from latentgym.core.validation import Array
-from latentgym.identification.bounds import clip_poles
-from latentgym.identification.dataset import Dataset
-from latentgym.identification.realization import Realization
+from latentgym.identification.data.dataset import Dataset
+from latentgym.identification.likelihood.bounds import clip_poles
+from latentgym.identification.likelihood.realization import Realization
 
 MAX_TRANSIENT_RUNS = 50  # with more runs, their initial transients are left in the residuals
 MAX_TRANSIENT_ROWS = 3000

@@ -11,8 +11,8 @@ from scipy.special import softmax
 from latentgym.core.linalg import compute_cholesky, invert_triangular
 from latentgym.core.recursion import view_windows
 from latentgym.core.validation import Array, Indices, Mask
-from latentgym.identification.dataset import Dataset
-from latentgym.identification.realization import Realization, assemble_realization, change_basis
+from latentgym.identification.data.dataset import Dataset
+from latentgym.identification.likelihood.realization import Realization, assemble_realization, change_basis
 
 MAX_INPUT_LAGS = 125
 MAX_OUTPUT_LAGS = 8

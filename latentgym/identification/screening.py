@@ -17,16 +17,16 @@ from latentgym.identification.candidates import (
     make_comparison,
     score_candidate,
 )
-from latentgym.identification.dataset import ChannelTransform, Dataset
+from latentgym.identification.data.dataset import ChannelTransform, Dataset
+from latentgym.identification.data.imputation import impute_gaps
+from latentgym.identification.data.outliers import collect_residuals, detect_outliers, measure_start_transient
+from latentgym.identification.data.preprocessing import PreprocessedData, preprocess_data
 from latentgym.identification.delays import get_max_delay, scan_delays
-from latentgym.identification.imputation import impute_gaps
-from latentgym.identification.options import FitOptions
-from latentgym.identification.outliers import collect_residuals, detect_outliers, measure_start_transient
-from latentgym.identification.preprocessing import PreprocessedData, preprocess_data
-from latentgym.identification.residuals import FAILURE_LEVEL
-from latentgym.identification.sample_objective import (
+from latentgym.identification.likelihood.sample_objective import (
     SampleObjective,
 )
+from latentgym.identification.options import FitOptions
+from latentgym.identification.residuals import FAILURE_LEVEL
 
 MAX_OUTLIER_ROUNDS = 4  # each finds the outliers that larger ones were hiding
 MAX_CHEAP_SCAN_PAIRS = 6  # inputs x outputs

@@ -17,9 +17,9 @@ from latentgym.core.runtime import import_optional
 from latentgym.data.channels import normalize_name, select_channels
 from latentgym.data.trajectory import Trajectory
 from latentgym.io.arrays import tabulate_arrays
-from latentgym.io.schema import from_record
 from latentgym.io.table import Table, make_position_names, split_unit
 from latentgym.io.text import read_cells, read_text_file
+from latentgym.persistence.schema import from_record
 
 
 def open_source(

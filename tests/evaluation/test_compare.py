@@ -8,7 +8,7 @@ from distributed import Client
 from plants import LastOutput, make_random_env, simulate_first_order
 
 import latentgym as lg
-from latentgym.identification.holdout import compute_fit_percent
+from latentgym.statespace.holdout import compute_fit_percent
 
 
 class Broken(LastOutput):

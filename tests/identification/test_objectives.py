@@ -6,15 +6,15 @@ from plants import make_random_env, make_statsmodels_filter
 
 import latentgym as lg
 from latentgym.identification.budget import WorkBudget
-from latentgym.identification.directions import make_directions
-from latentgym.identification.moment_objective import MomentObjective
-from latentgym.identification.moments import compute_lagged_moments
-from latentgym.identification.optimizer import Status, minimize_prediction_error
-from latentgym.identification.preprocessing import preprocess_data
-from latentgym.identification.realization import Realization, normalize_basis
-from latentgym.identification.sample_objective import SampleObjective
-from latentgym.identification.structure import select_structure
-from latentgym.identification.subspace import (
+from latentgym.identification.data.moments import compute_lagged_moments
+from latentgym.identification.data.preprocessing import preprocess_data
+from latentgym.identification.data.structure import select_structure
+from latentgym.identification.likelihood.directions import make_directions
+from latentgym.identification.likelihood.moment_objective import MomentObjective
+from latentgym.identification.likelihood.optimizer import Status, minimize_prediction_error
+from latentgym.identification.likelihood.realization import Realization, normalize_basis
+from latentgym.identification.likelihood.sample_objective import SampleObjective
+from latentgym.identification.state_space.subspace import (
     compute_encoder,
     compute_predictor_hankel,
     compute_state_moments,

@@ -10,8 +10,8 @@ from scipy.signal import lfilter
 
 import latentgym as lg
 from latentgym.identification import budget
-from latentgym.identification.holdout import compute_fit_percent
 from latentgym.identification.residuals import run_residual_tests
+from latentgym.statespace.holdout import compute_fit_percent
 from latentgym.statespace.modes import find_driven_subspace
 
 

@@ -9,7 +9,7 @@ import pytest
 from plants import LastOutput
 
 import latentgym as lg
-from latentgym.io.schema import SCHEMA
+from latentgym.persistence.schema import SCHEMA
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

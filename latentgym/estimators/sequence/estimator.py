@@ -13,9 +13,9 @@ from latentgym.core.runtime import import_optional, limit_blas_threads
 from latentgym.core.validation import Array, as_count, as_positive, as_vector
 from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.estimators.base import Estimator, Tracker, accept_runs
-from latentgym.identification.dataset import fill_ranges
-from latentgym.identification.hidden_dynamics import fit_hidden_dynamics
-from latentgym.identification.preprocessing import preprocess_data
+from latentgym.identification.data.dataset import fill_ranges
+from latentgym.identification.data.preprocessing import preprocess_data
+from latentgym.identification.state_space.hidden_dynamics import fit_hidden_dynamics
 from latentgym.statespace.missing_inputs import find_last_observed
 lazy from latentgym.estimators.sequence import networks, serialization, training
 

@@ -11,6 +11,7 @@ from latentgym.core.linalg import solve_least_squares
 from latentgym.core.runtime import limit_blas_threads
 from latentgym.core.validation import Array, Indices, as_choice, as_size
 from latentgym.data.trajectory import Trajectory, as_runs
+from latentgym.estimators.ambiguity import describe_undecided_inputs
 from latentgym.estimators.analysis import ModelEstimator
 from latentgym.estimators.base import accept_runs
 from latentgym.estimators.summary import describe_delays
@@ -18,18 +19,21 @@ from latentgym.estimators.two_layer import adam
 from latentgym.estimators.two_layer.exact import make_regression
 from latentgym.estimators.two_layer.sizes import choose_sizes
 from latentgym.estimators.two_layer.tracker import WindowTracker
-from latentgym.identification.ambiguity import describe_undecided_inputs
 from latentgym.identification.budget import WorkBudget
 from latentgym.identification.candidates import Candidate
-from latentgym.identification.dataset import ChannelTransform, Dataset
-from latentgym.identification.moments import compute_lagged_moments
-from latentgym.identification.optimizer import FitResult
+from latentgym.identification.data.dataset import ChannelTransform, Dataset
+from latentgym.identification.data.moments import compute_lagged_moments
+from latentgym.identification.data.preprocessing import preprocess_data
+from latentgym.identification.data.structure import ModelStructure, select_structure
+from latentgym.identification.likelihood.optimizer import FitResult
 from latentgym.identification.options import FitOptions
 from latentgym.identification.pipeline import finalize_candidate, identify
-from latentgym.identification.preprocessing import preprocess_data
-from latentgym.identification.selection import Selection, make_search_objective
-from latentgym.identification.structure import ModelStructure, select_structure
-from latentgym.identification.subspace import compute_predictor_hankel, compute_state_moments, compute_subspace_model
+from latentgym.identification.state_space.order_search import Selection, make_search_objective
+from latentgym.identification.state_space.subspace import (
+    compute_predictor_hankel,
+    compute_state_moments,
+    compute_subspace_model,
+)
 from latentgym.statespace.window_filter import WindowFilter, get_paper_order
 
 

@@ -7,11 +7,11 @@ from latentgym.core.riccati import NotStabilisableError
 from latentgym.core.validation import Array
 from latentgym.estimators.two_layer.exact import make_regression
 from latentgym.identification.budget import WorkBudget
-from latentgym.identification.dataset import Dataset
-from latentgym.identification.moments import compute_lagged_moments
-from latentgym.identification.selection import make_search_objective, scan_orders
-from latentgym.identification.structure import ModelStructure
-from latentgym.identification.subspace import (
+from latentgym.identification.data.dataset import Dataset
+from latentgym.identification.data.moments import compute_lagged_moments
+from latentgym.identification.data.structure import ModelStructure
+from latentgym.identification.state_space.order_search import make_search_objective, scan_orders
+from latentgym.identification.state_space.subspace import (
     compute_encoder,
     compute_predictor_hankel,
     compute_state_moments,

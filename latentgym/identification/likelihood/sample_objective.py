@@ -16,11 +16,11 @@ from latentgym.core.linalg import compute_cholesky, compute_triangular_factor, i
 from latentgym.core.recursion import iterate_chunks
 from latentgym.core.validation import Array, Mask
 from latentgym.identification.budget import WorkBudget
-from latentgym.identification.dataset import Dataset, fill_ranges, find_true_ranges
-from latentgym.identification.directions import Directions
-from latentgym.identification.objective import Evaluation, Linearization, Objective
-from latentgym.identification.realization import Realization, normalize_basis, scale_noise
-from latentgym.identification.sensitivities import (
+from latentgym.identification.data.dataset import Dataset, fill_ranges, find_true_ranges
+from latentgym.identification.likelihood.directions import Directions
+from latentgym.identification.likelihood.objective import Evaluation, Linearization, Objective
+from latentgym.identification.likelihood.realization import Realization, normalize_basis, scale_noise
+from latentgym.identification.likelihood.sensitivities import (
     accumulate_gradient,
     propagate_gain_sensitivities,
     propagate_sensitivities,

@@ -17,7 +17,7 @@ from latentgym.core.linalg import (
     invert_triangular,
 )
 from latentgym.core.validation import Array
-from latentgym.identification.realization import Realization, compute_whitened_predictor, scale_noise
+from latentgym.identification.likelihood.realization import Realization, compute_whitened_predictor, scale_noise
 
 STATE_FLOOR = 1e-3  # the least deviation assumed for a state, in noise units, so that a dead one gets finite steps
 INPUT_FLOOR = 1e-2  # likewise for a combination of standardised inputs

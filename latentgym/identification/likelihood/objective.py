@@ -9,9 +9,9 @@ import numpy as np
 from latentgym.core.riccati import NotStabilisableError
 from latentgym.core.validation import Array
 from latentgym.identification.budget import WorkBudget
-from latentgym.identification.criterion import compute_penalty
-from latentgym.identification.directions import Directions
-from latentgym.identification.realization import Realization
+from latentgym.identification.likelihood.criterion import compute_penalty
+from latentgym.identification.likelihood.directions import Directions
+from latentgym.identification.likelihood.realization import Realization
 
 
 class Evaluation(NamedTuple):

@@ -13,10 +13,15 @@ from latentgym.core.linalg import compute_triangular_factor, invert_triangular
 from latentgym.core.recursion import propagate_batch
 from latentgym.core.validation import Array
 from latentgym.identification.budget import WorkBudget
-from latentgym.identification.directions import Directions
-from latentgym.identification.moments import LaggedMoments
-from latentgym.identification.objective import Evaluation, Linearization, Objective
-from latentgym.identification.realization import Realization, compute_whitened_predictor, normalize_basis, scale_noise
+from latentgym.identification.data.moments import LaggedMoments
+from latentgym.identification.likelihood.directions import Directions
+from latentgym.identification.likelihood.objective import Evaluation, Linearization, Objective
+from latentgym.identification.likelihood.realization import (
+    Realization,
+    compute_whitened_predictor,
+    normalize_basis,
+    scale_noise,
+)
 
 MAX_TRUNCATION_BIAS = 0.5  # in standard errors of the parameters
 BLAS_SPEEDUP = 3.0  # of a matrix product over the scalar loops by which work is counted

@@ -14,7 +14,7 @@ from latentgym.core.limits import MAX_WINDOW_VALUES
 from latentgym.core.linalg import compute_cholesky, compute_triangular_factor, invert_triangular, solve_upper
 from latentgym.core.recursion import view_windows
 from latentgym.core.validation import Array
-from latentgym.identification.dataset import Dataset, fill_ranges
+from latentgym.identification.data.dataset import Dataset, fill_ranges
 
 MIN_RELATIVE_PIVOT = 1e-4  # a smaller Cholesky pivot keeps fewer than eight digits
 CHUNK_VALUES = 2**15

@@ -13,23 +13,23 @@ from latentgym.core.validation import Array, Mask
 from latentgym.identification import diagnostics
 from latentgym.identification.candidates import Candidate, fill_gaps
 from latentgym.identification.conversion import ModelContext, convert_to_model
-from latentgym.identification.covariance import estimate_asymptotic_uncertainty
-from latentgym.identification.dataset import ChannelTransform, fill_ranges
+from latentgym.identification.data.dataset import ChannelTransform, fill_ranges
+from latentgym.identification.data.structure import MAX_REGRESSORS
+from latentgym.identification.likelihood.moment_objective import MomentObjective, count_required_lags
+from latentgym.identification.likelihood.realization import Realization
 from latentgym.identification.model_error import fit_model_error
-from latentgym.identification.moment_objective import MomentObjective, count_required_lags
-from latentgym.identification.online import (
+from latentgym.identification.options import FitOptions
+from latentgym.identification.pipeline import Identification
+from latentgym.identification.state_space.order_search import MIN_SEARCH_LAGS
+from latentgym.identification.uncertainty import estimate_asymptotic_uncertainty
+from latentgym.online.moments import add_windows, combine_moments, make_empty_moments
+from latentgym.online.update import (
     OnlineFit,
     OnlineLimits,
     abandon_update,
     continue_update,
     make_objective,
 )
-from latentgym.identification.online_moments import add_windows, combine_moments, make_empty_moments
-from latentgym.identification.options import FitOptions
-from latentgym.identification.pipeline import Identification
-from latentgym.identification.realization import Realization
-from latentgym.identification.selection import MIN_SEARCH_LAGS
-from latentgym.identification.structure import MAX_REGRESSORS
 from latentgym.statespace.basis import StateBasis, express_in_basis, make_state_basis
 from latentgym.statespace.filtering import FilterResult, run_filter
 from latentgym.statespace.model import InnovationModel

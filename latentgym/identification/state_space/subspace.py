@@ -10,9 +10,9 @@ from latentgym.core.limits import MAX_ORDER
 from latentgym.core.linalg import compute_triangular_factor, solve_upper
 from latentgym.core.recursion import view_windows
 from latentgym.core.validation import Array, Mask
-from latentgym.identification.bounds import stabilize_filter
-from latentgym.identification.realization import Realization, anchor_to_origin
-from latentgym.identification.structure import ModelStructure
+from latentgym.identification.data.structure import ModelStructure
+from latentgym.identification.likelihood.bounds import stabilize_filter
+from latentgym.identification.likelihood.realization import Realization, anchor_to_origin
 
 MAX_TARGETS = 240  # rows of the Hankel matrix
 MIN_HORIZON = 40

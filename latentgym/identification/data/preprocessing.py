@@ -12,8 +12,8 @@ from latentgym.core.recursion import iterate_chunks
 from latentgym.core.runtime import compile_kernel
 from latentgym.core.validation import Array, Indices, Mask
 from latentgym.data.trajectory import Trajectory
-from latentgym.identification.dataset import ChannelTransform, Dataset
-from latentgym.identification.sentinels import find_isolated_values
+from latentgym.identification.data.dataset import ChannelTransform, Dataset
+from latentgym.identification.data.sentinels import find_isolated_values
 from latentgym.statespace.missing_inputs import find_last_observed
 
 MAX_GAUSSIAN_SCORE = 6.0  # standard deviations; a channel within them has no isolated value that is not repeated

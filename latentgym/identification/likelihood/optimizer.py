@@ -10,10 +10,10 @@ lazy from scipy.optimize import nnls
 
 from latentgym.core.linalg import compute_cholesky, replace_zero_scales, solve_upper
 from latentgym.core.validation import Array
-from latentgym.identification.bounds import LinearBounds, linearize_bounds, project_stable, stabilize_filter
-from latentgym.identification.directions import Directions, make_directions
-from latentgym.identification.objective import Evaluation, Linearization, Objective
-from latentgym.identification.realization import Realization
+from latentgym.identification.likelihood.bounds import LinearBounds, linearize_bounds, project_stable, stabilize_filter
+from latentgym.identification.likelihood.directions import Directions, make_directions
+from latentgym.identification.likelihood.objective import Evaluation, Linearization, Objective
+from latentgym.identification.likelihood.realization import Realization
 
 MAX_ITERATIONS = 40
 MAX_STABILIZING_STEPS = 3

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 
 from latentgym.data.trajectory import Trajectory
-from latentgym.identification.dataset import ChannelTransform
-from latentgym.identification.feedback import InputCoupling
-from latentgym.identification.holdout import HoldoutSplit, simulate_run
+from latentgym.identification.data.dataset import ChannelTransform
+from latentgym.identification.data.feedback import InputCoupling
 from latentgym.identification.options import FitOptions
 from latentgym.identification.pipeline import identify
+from latentgym.statespace.holdout import HoldoutSplit, simulate_run
 
 
 def describe_undecided_inputs(

@@ -9,11 +9,11 @@ from scipy.special import chdtri
 from latentgym.core.limits import MAX_HISTORY, MAX_ORDER
 from latentgym.core.linalg import compute_triangular_factor, solve_upper
 from latentgym.core.validation import Array, Indices, Mask
-from latentgym.identification.criterion import SIGNIFICANCE_LEVEL, compute_aicc_penalty, is_significant
-from latentgym.identification.dataset import Dataset
-from latentgym.identification.feedback import InputCoupling, compute_residual_factors, select_input_coupling
-from latentgym.identification.moments import LaggedMoments, compute_lagged_moments
-from latentgym.identification.realization import Realization
+from latentgym.identification.data.dataset import Dataset
+from latentgym.identification.data.feedback import InputCoupling, compute_residual_factors, select_input_coupling
+from latentgym.identification.data.moments import LaggedMoments, compute_lagged_moments
+from latentgym.identification.likelihood.criterion import SIGNIFICANCE_LEVEL, compute_aicc_penalty, is_significant
+from latentgym.identification.likelihood.realization import Realization
 
 LAGS_PER_LOG_SAMPLE = 2.4  # a typical predictor decays below the estimation error within this many times ln N lags
 MAX_NARROW_BAND_ORDER = 12  # a narrow band determines few states; further ones follow a nonlinearity's harmonics

@@ -6,7 +6,7 @@ import numpy as np
 
 from latentgym.core.linalg import solve_least_squares
 from latentgym.core.recursion import iterate_chunks, view_windows
-from latentgym.identification.dataset import Dataset, fill_ranges, find_true_ranges
+from latentgym.identification.data.dataset import Dataset, fill_ranges, find_true_ranges
 
 REGRESSION_LAGS = 8
 MAX_REGRESSION_ROWS = 20_000

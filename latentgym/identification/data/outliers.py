@@ -10,9 +10,9 @@ lazy from scipy.ndimage import maximum_filter1d
 
 from latentgym.core.linalg import compute_observability, invert_triangular
 from latentgym.core.validation import Array, Indices, Mask
-from latentgym.identification.dataset import Dataset, fill_ranges
-from latentgym.identification.realization import Realization, compute_whitened_predictor
-from latentgym.identification.sample_objective import SampleObjective
+from latentgym.identification.data.dataset import Dataset, fill_ranges
+from latentgym.identification.likelihood.realization import Realization, compute_whitened_predictor
+from latentgym.identification.likelihood.sample_objective import SampleObjective
 
 TRANSIENT_BLOCK = 20  # rows
 MIN_TRANSIENT_RATIO = 25.0  # of the median squared error in the first block, over the mean later on

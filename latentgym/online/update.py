@@ -14,17 +14,17 @@ import numpy as np
 from latentgym.core.linalg import invert_triangular
 from latentgym.core.riccati import NotStabilisableError
 from latentgym.core.validation import Array
-from latentgym.identification.bounds import stabilize_filter
 from latentgym.identification.budget import WorkBudget
 from latentgym.identification.constraints import decouple_disturbances
-from latentgym.identification.moment_objective import MomentObjective, count_required_lags
-from latentgym.identification.objective import Evaluation
-from latentgym.identification.online_moments import OnlineMoments, combine_moments, pool_moments
-from latentgym.identification.optimizer import FitResult, Status, minimize_prediction_error
-from latentgym.identification.realization import Realization
-from latentgym.identification.selection import MIN_SEARCH_LAGS, make_subspace_builder, scan_orders
-from latentgym.identification.structure import revise_structure
-from latentgym.identification.subspace import compute_encoder, compute_predictor_hankel
+from latentgym.identification.data.structure import revise_structure
+from latentgym.identification.likelihood.bounds import stabilize_filter
+from latentgym.identification.likelihood.moment_objective import MomentObjective, count_required_lags
+from latentgym.identification.likelihood.objective import Evaluation
+from latentgym.identification.likelihood.optimizer import FitResult, Status, minimize_prediction_error
+from latentgym.identification.likelihood.realization import Realization
+from latentgym.identification.state_space.order_search import MIN_SEARCH_LAGS, make_subspace_builder, scan_orders
+from latentgym.identification.state_space.subspace import compute_encoder, compute_predictor_hankel
+from latentgym.online.moments import OnlineMoments, combine_moments, pool_moments
 
 UPDATE_GROWTH = 0.2  # of the windows since the last change; the regret is 10% above that of continuous updates
 MIN_UPDATE_WINDOWS = 16

@@ -14,13 +14,13 @@ from latentgym.core.archive import FORMAT_VERSION, Record, decode_archive, open_
 from latentgym.core.files import PathLike
 from latentgym.core.validation import Array, Mask
 from latentgym.data.trajectory import TRAJECTORY_FIELDS, Trajectory
-from latentgym.identification.dataset import ChannelTransform
+from latentgym.identification.data.dataset import ChannelTransform
 from latentgym.identification.diagnostics import JOINT, REGULARIZED, FitDiagnostics
-from latentgym.identification.learner import Learner
-from latentgym.identification.online import OnlineFit, OnlineLimits
-from latentgym.identification.online_moments import OnlineMoments
-from latentgym.identification.realization import Realization
+from latentgym.identification.likelihood.realization import Realization
 from latentgym.identification.residuals import ResidualTests
+from latentgym.online.learner import Learner
+from latentgym.online.moments import OnlineMoments
+from latentgym.online.update import OnlineFit, OnlineLimits
 from latentgym.statespace.basis import StateBasis
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.square_root_filter import ExcessCovariance

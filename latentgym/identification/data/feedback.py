@@ -13,9 +13,9 @@ from scipy.special import chdtri
 
 from latentgym.core.linalg import compute_triangular_factor, invert_triangular, solve_upper
 from latentgym.core.validation import Array, Mask
-from latentgym.identification.criterion import SIGNIFICANCE_LEVEL
-from latentgym.identification.dataset import Dataset
-from latentgym.identification.moments import LaggedMoments
+from latentgym.identification.data.dataset import Dataset
+from latentgym.identification.data.moments import LaggedMoments
+from latentgym.identification.likelihood.criterion import SIGNIFICANCE_LEVEL
 
 MAX_CONTROLLER_LAGS = 6  # most controllers show within a few lags, and more would dilute the test
 DESCRIPTION_LENGTH_MARGIN = 0.5  # times ln N; a smaller difference leaves the two readings undecided

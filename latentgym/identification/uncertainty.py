@@ -19,15 +19,15 @@ from latentgym.identification import diagnostics
 from latentgym.identification.budget import WorkBudget
 from latentgym.identification.candidates import Candidate, fill_gaps
 from latentgym.identification.conversion import ModelContext, convert_to_model, convert_with_maps, make_context
-from latentgym.identification.directions import Directions, make_directions
+from latentgym.identification.likelihood.directions import Directions, make_directions
+from latentgym.identification.likelihood.objective import Evaluation, Objective
+from latentgym.identification.likelihood.optimizer import MAX_PARAMETERS, FitResult, Status, minimize_prediction_error
+from latentgym.identification.likelihood.realization import Realization, compute_whitened_predictor
+from latentgym.identification.likelihood.sample_objective import SampleObjective
 from latentgym.identification.model_error import POLES, filter_through_lags, fit_model_error
-from latentgym.identification.objective import Evaluation, Objective
-from latentgym.identification.optimizer import MAX_PARAMETERS, FitResult, Status, minimize_prediction_error
 from latentgym.identification.pipeline import Identification
-from latentgym.identification.realization import Realization, compute_whitened_predictor
-from latentgym.identification.sample_objective import SampleObjective
-from latentgym.identification.selection import make_subspace_builder
-from latentgym.identification.subspace import compute_encoder, compute_predictor_hankel
+from latentgym.identification.state_space.order_search import make_subspace_builder
+from latentgym.identification.state_space.subspace import compute_encoder, compute_predictor_hankel
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.modes import find_undriven_modes
 from latentgym.statespace.uncertainty import ModelError, ModelUncertainty

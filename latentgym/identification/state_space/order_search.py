@@ -8,17 +8,21 @@ import numpy as np
 from latentgym.core.limits import MAX_ORDER
 from latentgym.core.riccati import NotStabilisableError
 from latentgym.core.validation import Array
-from latentgym.identification.bounds import stabilize_filter
 from latentgym.identification.budget import WorkBudget
-from latentgym.identification.dataset import Dataset
-from latentgym.identification.moment_objective import MomentObjective, count_required_lags
-from latentgym.identification.moments import LaggedMoments, compute_lagged_moments
-from latentgym.identification.objective import Evaluation, Objective
-from latentgym.identification.optimizer import FitResult, Status, minimize_prediction_error
-from latentgym.identification.realization import Realization, change_basis, find_principal_axes
-from latentgym.identification.sample_objective import SampleObjective, choose_burn_in, estimate_evaluation_work
-from latentgym.identification.structure import ModelStructure, get_affordable_lags, get_default_lags
-from latentgym.identification.subspace import (
+from latentgym.identification.data.dataset import Dataset
+from latentgym.identification.data.moments import LaggedMoments, compute_lagged_moments
+from latentgym.identification.data.structure import ModelStructure, get_affordable_lags, get_default_lags
+from latentgym.identification.likelihood.bounds import stabilize_filter
+from latentgym.identification.likelihood.moment_objective import MomentObjective, count_required_lags
+from latentgym.identification.likelihood.objective import Evaluation, Objective
+from latentgym.identification.likelihood.optimizer import FitResult, Status, minimize_prediction_error
+from latentgym.identification.likelihood.realization import Realization, change_basis, find_principal_axes
+from latentgym.identification.likelihood.sample_objective import (
+    SampleObjective,
+    choose_burn_in,
+    estimate_evaluation_work,
+)
+from latentgym.identification.state_space.subspace import (
     Encoder,
     compute_encoder,
     compute_predictor_hankel,

@@ -7,8 +7,8 @@ import numpy as np
 from latentgym.core.linalg import compute_spectral_radius, invert_triangular
 from latentgym.core.riccati import solve_riccati
 from latentgym.core.validation import Array
-from latentgym.identification.directions import Directions
-from latentgym.identification.realization import Realization, compute_whitened_predictor
+from latentgym.identification.likelihood.directions import Directions
+from latentgym.identification.likelihood.realization import Realization, compute_whitened_predictor
 
 # The filter must forget its start within the record: its poles stay this many times 1 / N inside the unit circle.
 MIN_FILTER_DECAY = 3.0

@@ -8,14 +8,14 @@ from latentgym.core.linalg import compute_triangular_factor, solve_least_squares
 from latentgym.core.validation import Array
 from latentgym.identification.budget import WorkBudget
 from latentgym.identification.candidates import Candidate
-from latentgym.identification.dataset import ChannelTransform, Dataset
-from latentgym.identification.optimizer import FitResult
+from latentgym.identification.data.dataset import ChannelTransform, Dataset
+from latentgym.identification.data.structure import select_structure
+from latentgym.identification.likelihood.optimizer import FitResult
+from latentgym.identification.likelihood.sample_objective import SampleObjective, choose_burn_in
 from latentgym.identification.options import FitOptions
 from latentgym.identification.pipeline import finalize_candidate
-from latentgym.identification.sample_objective import SampleObjective, choose_burn_in
-from latentgym.identification.selection import Selection, scan_orders
-from latentgym.identification.structure import select_structure
-from latentgym.identification.subspace import StateMoments, compute_subspace_model
+from latentgym.identification.state_space.order_search import Selection, scan_orders
+from latentgym.identification.state_space.subspace import StateMoments, compute_subspace_model
 from latentgym.statespace.model import InnovationModel
 
 

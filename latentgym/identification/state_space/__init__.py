@@ -1,0 +1,1 @@
+"""The joint state-space method."""

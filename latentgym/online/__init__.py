@@ -1,0 +1,1 @@
+"""The adaptive learner: refits a model as samples arrive, in constant memory."""
