@@ -34,6 +34,17 @@ Feedthrough = Annotated[
 FeedthroughInputs = Annotated[str | None, Option(help="The only inputs with feedthrough: Q1,Q2.", rich_help_panel=_FIT)]
 Intercept = Annotated[bool | None, Option(help="Fit an operating point, or take it as zero.", rich_help_panel=_FIT)]
 Polish = Annotated[bool | None, Option(help="Refine the regression's model (default).", rich_help_panel=_FIT)]
+Method = Annotated[
+    str | None, Option(help="state-space, box-jenkins or arx; by default all three compete.", rich_help_panel=_FIT)
+]
+Delays = Annotated[
+    str | None,
+    Option(help='Dead times in samples: "1,3;7,?" has a row per output, and ? where unknown.', rich_help_panel=_FIT),
+]
+GainSigns = Annotated[
+    str | None,
+    Option(help='Signs of the gains, laid out like --delays: "+,-;0,?". 0 is no path.', rich_help_panel=_FIT),
+]
 RemoveSpikes = Annotated[bool | None, Option(help="Treat outliers as missing (default).", rich_help_panel=_FIT)]
 
 Json = Annotated[Path | None, Option("--json", help="Write JSON; with no path, print it.", rich_help_panel=_OUT)]
@@ -81,9 +92,31 @@ def get_fit_settings(context: Context) -> dict[str, Any]:
     given = context.params
     if given["feedthrough"] is not None and given["feedthrough_inputs"] is not None:
         raise ValueError("Give --feedthrough or --feedthrough-inputs, not both.")
-    names = ("order", "history", "horizon", "hidden", "intercept", "polish", "remove_spikes")
+    names = ("order", "history", "horizon", "hidden", "intercept", "polish", "remove_spikes", "method")
     feedthrough = split_names(given["feedthrough_inputs"]) or given["feedthrough"]
-    return {name: given[name] for name in names} | {"feedthrough": feedthrough}
+    tables = {name: parse_pair_table(given[name], name) for name in ("delays", "gain_signs")}
+    return {name: given[name] for name in names} | tables | {"feedthrough": feedthrough}
+
+
+def parse_pair_table(text: str | None, name: str) -> list[Any] | None:
+    """Return the rows of a table such as "1,3;7,?". A single row stands for all outputs, and is returned flat.
+
+    Raises:
+        ValueError: if a cell is not a number, a sign or "?".
+    """
+    if text is None:
+        return None
+    symbols = {"?": None, "none": None} | ({"+": 1, "-": -1} if name == "gain_signs" else {})
+    cells = [[cell.strip().lower() for cell in row.split(",")] for row in text.split(";")]
+    try:
+        rows = [[symbols[cell] if cell in symbols else float(cell) for cell in row] for row in cells]
+    except ValueError:
+        flag = "--" + name.replace("_", "-")
+        raise ValueError(
+            f"{flag} takes a number or ? for each input, with commas between them and semicolons between the outputs, "
+            f'as in "1,0;?,1"; not {text!r}.'
+        ) from None
+    return rows if len(rows) > 1 else rows[0]
 
 
 def refuse_options(context: Context, names: Iterable[str], reason: str) -> None:

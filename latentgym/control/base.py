@@ -26,8 +26,7 @@ from latentgym.estimators.analysis import ModelEstimator
 from latentgym.estimators.base import Estimator
 from latentgym.estimators.kalman import Kalman
 from latentgym.estimators.tracker import ModelTracker
-from latentgym.identification.likelihood.optimizer import MAX_PARAMETERS
-from latentgym.identification.uncertainty import exceeds_parameter_limit
+from latentgym.identification import MAX_PARAMETERS, exceeds_parameter_limit
 from latentgym.persistence.schema import SavedController, save_content
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.outlier_gate import OutlierGate
@@ -96,7 +95,11 @@ class ModelController:
         follower = make_follower(estimator, adaptation, bool(from_zero), excitation, seed)
         uncertainty = None if isinstance(estimator, Kalman) else getattr(estimator, "uncertainty_", None)
         is_learned = isinstance(estimator, ModelEstimator) and not isinstance(estimator, Kalman)
-        if is_learned and uncertainty is None and exceeds_parameter_limit(model.core.order, len(own), len(Q)):
+        if (
+            is_learned
+            and uncertainty is None
+            and exceeds_parameter_limit(model.core.order, len(model.taps.lags), len(Q))
+        ):
             warnings.warn(
                 f"The model has over {MAX_PARAMETERS:,} parameters, too many for an uncertainty, so the loop's "
                 "stability is unchecked. Lightly damped modes that the model lacks may make it unstable.",

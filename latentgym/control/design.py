@@ -65,7 +65,7 @@ class ControlProblem:
         bias, disturbance = self.select(layout.bias), self.select(layout.disturbance)
         drift, offset = model.K @ bias + model.B[:, ~own] @ disturbance, bias + model.D[:, ~own] @ disturbance
         drift[:, -1] += model.drift
-        poles, modes = find_undriven_modes(core.A, core.B[:, own])
+        poles, modes = find_undriven_modes(core.A, core.B[:, own[model.taps.channels]])
         slow = np.pad(make_real_basis(modes[np.abs(1 - poles) < MAX_SLOW_DISTANCE]), ((0, n - core.order), (0, 0)))
         dynamics, held = np.block([[model.A, model.B[:, own]], [model.C, model.D[:, own]]]), self.select(layout.state)
         dynamics[:n] -= slow @ (slow.T @ dynamics[:n])

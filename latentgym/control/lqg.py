@@ -9,7 +9,8 @@ lazy import control
 from latentgym.control.base import ModelController
 from latentgym.core.validation import Array
 from latentgym.estimators.base import Estimator
-from latentgym.statespace.model import InnovationModel, make_state_space
+from latentgym.statespace.model import InnovationModel
+from latentgym.statespace.python_control import make_state_space
 from latentgym.statespace.regulator import LinearLaw
 
 

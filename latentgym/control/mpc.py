@@ -90,7 +90,7 @@ class MPC(ModelController):
     def _prepare(self) -> None:
         model, p, N = self.model, len(self._u_offset), self.horizon
         m = len(model.C)
-        responses = self._predict(N + 1 + int(model.input_delays.max()))
+        responses = self._predict(N + 1 + int(model.taps.lags.max()))
         inputs, outputs, previous = responses[:N, m:], responses[:, :m], np.zeros((1, p, responses.shape[2]))
         previous[0, :, N * p :] = self.problem.select(self.problem.layout.previous)
         groups = (

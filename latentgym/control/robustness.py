@@ -7,7 +7,6 @@ from scipy.linalg import schur, solve_triangular
 
 from latentgym.control.design import ControlProblem, Design, design_regulator, make_control_law
 from latentgym.core.validation import Array
-from latentgym.statespace.delays import append_delay_states
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.modes import find_driven_subspace
 from latentgym.statespace.regulator import LinearLaw
@@ -25,7 +24,7 @@ MARGIN_FREQUENCIES = 400
 
 
 class Plants(NamedTuple):
-    """A stack of plants of one order, without dead time. Each stands for `weight` of the distribution."""
+    """A stack of plants of one order, with an input per tap. Each stands for `weight` of the distribution."""
 
     A: Array
     B: Array
@@ -132,13 +131,21 @@ def _compute_growth_rates(loops: Array) -> Array:
 
 def compute_margins(problem: ControlProblem, law: LinearLaw) -> Margins:
     """Return the symmetric disk margin on the nominal plant (Seiler, Packard and Gahinet 2020)."""
-    loops, from_errors, to_inputs = _close_loop(problem, law, _make_plants(problem, problem.model.core, None, 1.0)[0])
-    F, from_error, to_inputs = loops[0], from_errors[0], to_inputs[0]
-    T, basis = schur(F, output="complex")
-    from_error, to_inputs, peak = basis.conj().T @ from_error, to_inputs @ basis, 0.5
-    for angle in np.append(np.geomspace(1e-5, np.pi, MARGIN_FREQUENCIES), np.abs(np.angle(T.diagonal())) + 1e-9):
-        response = to_inputs @ solve_triangular(np.exp(1j * angle) * np.eye(len(T)) - T, from_error, check_finite=False)
-        peak = max(peak, float(np.linalg.norm(response + np.eye(len(response)) / 2, 2)))
+    plants = _make_plants(problem, problem.model.core, None, 1.0)[0]
+    loops, from_errors, to_actions = _close_loop(problem, law, plants)
+    T, basis = schur(loops[0], output="complex")
+    from_tap_error = basis.conj().T @ from_errors[0]
+    to_action = to_actions[0] @ basis
+    pole_angles = np.abs(np.angle(T.diagonal())) + 1e-9
+    points = np.exp(1j * np.append(np.geomspace(1e-5, np.pi, MARGIN_FREQUENCIES), pole_angles))
+    identity = np.eye(len(T))
+    tap_responses = np.array(
+        [to_action @ solve_triangular(z * identity - T, from_tap_error, check_finite=False) for z in points]
+    )
+    # An error in an input reaches the plant through all of that input's taps.
+    responses = problem.model.taps.combine_responses(tap_responses, points)[..., problem.manipulated]
+    gains = np.linalg.norm(responses + np.eye(len(to_action)) / 2, 2, axis=(1, 2))
+    peak = max(0.5, float(gains.max()))
     return Margins(
         (2 * peak + 1) / (2 * peak - 1) if peak > 0.5 else np.inf, float(np.degrees(2 * np.arctan(0.5 / peak)))
     )
@@ -148,7 +155,9 @@ def _make_plants(
     problem: ControlProblem, core: InnovationModel, changes: Array | None, weight: float
 ) -> tuple[Plants, Array]:
     """Return the states of `core` that the action reaches, once for each of the `changes`, if any; and their K."""
-    n, basis = core.order, find_driven_subspace(core.A, core.B[:, problem.manipulated])
+    n = core.order
+    is_manipulated_tap = problem.manipulated[problem.model.taps.channels]
+    basis = find_driven_subspace(core.A, core.B[:, is_manipulated_tap])
     matrix = np.block([[core.A, core.B], [core.C, core.D]])[None]
     if changes is not None:
         matrix = matrix + changes[:, :, 1 : -len(core.C)]
@@ -170,19 +179,23 @@ def _add_model_error(plants: Plants, K: Array, error: ModelError, rng: np.random
 
 
 def _close_loop(problem: ControlProblem, law: LinearLaw, plants: Plants) -> tuple[Array, Array, Array]:
-    """Return each loop's matrix on (x, s), the effect of an error in the plant's inputs, and those inputs.
+    """Return each loop's matrix on (x, s), the effect on (x, s) of an error at each tap, and the action.
 
     The plant's delayed inputs are the controller's own shift registers, which halves the size of the loop.
     """
     (A, B, C, D, _), model, own = plants, problem.model, problem.manipulated
-    n, size, p = A.shape[1], len(law.update), len(own)
-    registers, direct = append_delay_states(np.zeros((p, p)), np.eye(p), model.input_delays)
+    n, size, taps = A.shape[1], len(law.update), model.taps
     outputs, state = np.pad(C, ((0, 0), (0, 0), (0, size))), np.eye(size, n + size, n)
     action = law.action[:, :size] @ state + law.action[:, size:-1] @ outputs
-    inputs = (direct[:p, own] @ action + registers[:p, p:] @ state[model.core.order : model.order])[:, own]
-    from_error = np.concatenate([B[..., own], law.update[:, size:-1] @ D[..., own]], axis=1)
-    F = from_error @ inputs
+    is_manipulated_tap = own[taps.channels]
+    # The columns of `selection` are (delay states, u[t]). Disturbance inputs stay at their operating point.
+    delay_states = state[model.core.order : model.order]
+    selection = np.eye(len(delay_states) + len(own))[taps.source_indices[is_manipulated_tap]]
+    from_delay_states, from_inputs = np.hsplit(selection, [len(delay_states)])
+    tap_signals = from_delay_states @ delay_states + from_inputs[:, own] @ action
+    from_error = np.concatenate([B, law.update[:, size:-1] @ D], axis=1)
+    F = from_error[..., is_manipulated_tap] @ tap_signals
     F[:, :n, :n] += A
     F[:, n:] += law.update[:, size:-1] @ outputs + law.from_applied @ action
     F[:, n:, n:] += law.update[:, :size]
-    return F, from_error, inputs
+    return F, from_error, action

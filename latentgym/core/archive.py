@@ -1,6 +1,6 @@
 """The container of saved files: a JSON tree and its arrays in an .npz, without pickle.
 
-`latentgym.persistence.schema` defines the record types in that tree, and their migrations.
+`latentgym.persistence` defines the record types in that tree, and their migrations.
 """
 
 import json
@@ -15,7 +15,7 @@ import numpy as np
 from latentgym.core.files import PathLike, validate_input_path, write_atomically
 from latentgym.core.limits import MAX_VALUES
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 HEADER = "latentgym"
 MAX_COMPRESSION_RATIO = 100  # measured signals reach about 10, and a decompression bomb 1,000
 UNCHECKED_BYTES = 2**25  # an archive below this size unpacks quickly at any ratio

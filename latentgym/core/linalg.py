@@ -23,6 +23,19 @@ def compute_spectral_radius(matrix: Array) -> float:
     return float(np.abs(compute_eigenvalues(matrix)).max(initial=0.0))
 
 
+def is_within_radius(matrix: Array, radius: float) -> bool:
+    """Return whether no eigenvalue lies outside `radius`. A small power usually proves that much sooner."""
+    power = matrix / radius
+    for _ in range(2 + min(len(matrix), 14)):  # further squarings would cost more than the eigenvalues
+        squared_norm = np.vdot(power, power)
+        if squared_norm < 0.5:
+            return True
+        if not squared_norm < 1e8:  # the next square would lose too many digits
+            break
+        power = power.dot(power)
+    return compute_spectral_radius(matrix) <= radius
+
+
 def replace_zero_scales(values: Array) -> Array:
     """Return scales that are safe to divide by: 1 wherever `values` is not positive."""
     return np.where(values > 0, values, 1.0)
@@ -41,6 +54,14 @@ def compute_covariance_root(covariance: Array) -> Array:
     # The symmetric root does not depend on the signs that LAPACK gives the vectors.
     root: Array = deviation[:, None] * (vectors * np.sqrt(np.where(values > 1e-15, values, 0.0))) @ vectors.T
     return root
+
+
+def compute_correlation(rows: Array) -> Array:
+    """Return the correlation matrix (k, k) of `rows` (T, k) about zero. It is positive definite at any rank."""
+    gram = rows.T @ rows
+    gram += np.diag(1e-12 * gram.diagonal() + 1e-300)
+    norms = np.sqrt(gram.diagonal())
+    return np.asarray(gram / norms / norms[:, None])
 
 
 def compute_signed_factors(matrix: Array) -> tuple[Array, Array]:
@@ -63,8 +84,18 @@ def compute_triangular_factor(rows: Array) -> Array:
         return np.zeros((0, 0))
     if row_count < width:
         rows = np.vstack([rows, np.zeros((width - row_count, width))])
-    packed = lapack.dgeqrf(rows)[0] if width < 24 else lapack.dgeqrt(min(width // 3, 32), rows)[0]
+    is_small = width < 24 or (width < 100 and rows.size < 300_000)  # blocking pays only beyond the cache
+    packed = lapack.dgeqrf(rows)[0] if is_small else lapack.dgeqrt(min(width // 3, 32), rows)[0]
     return np.where(_get_upper_mask(width), packed[:width], 0.0) if width < 256 else np.triu(packed[:width])
+
+
+def compute_ridge_factor(rows: Array, ridge: float) -> Array:
+    """Return `compute_triangular_factor` with noise of `ridge` times its norm in each column, so that R is regular."""
+    row_count, width = rows.shape
+    stacked = np.zeros((row_count + width, width), order="F")
+    stacked[:row_count] = rows
+    stacked[row_count:].flat[:: width + 1] = ridge * np.sqrt(np.vecdot(rows.T, rows.T)) + 1e-150
+    return compute_triangular_factor(stacked)
 
 
 def extend_triangular_factor(R: Array, rows: Array, *, is_triangular: bool = False) -> Array:
@@ -100,11 +131,25 @@ def solve_upper(R: Array, right: Array, *, transposed: bool = False) -> Array:
     return solution
 
 
-def solve_least_squares(regressors: Array, targets: Array) -> tuple[Array, Array]:
-    """Return the coefficients (targets, regressors) and the residual rows, in any units."""
+def solve_least_squares(regressors: Array, targets: Array, tolerance: float = 1e-14) -> tuple[Array, Array]:
+    """Return the coefficients (targets, regressors) and the residual rows, in any units.
+
+    Combinations of the unit regressors that are smaller than `tolerance` get no weight.
+    """
     scale = replace_zero_scales(np.linalg.norm(regressors, axis=0))
-    coefficients = np.linalg.lstsq(regressors / scale, targets, rcond=1e-14)[0].T / scale
+    coefficients = np.linalg.lstsq(regressors / scale, targets, rcond=tolerance)[0].T / scale
     return coefficients, targets - regressors @ coefficients.T
+
+
+def join_diagonal_blocks(*blocks: Array) -> Array:
+    """Return the block-diagonal matrix of the 2-D `blocks`, many times faster than `scipy.linalg.block_diag`."""
+    joined = np.zeros((sum(block.shape[0] for block in blocks), sum(block.shape[1] for block in blocks)))
+    row = column = 0
+    for block in blocks:
+        joined[row : row + block.shape[0], column : column + block.shape[1]] = block
+        row += block.shape[0]
+        column += block.shape[1]
+    return joined
 
 
 def compute_observability(A: Array, C: Array, horizon: int) -> Array:

@@ -67,6 +67,19 @@ def propagate_ahead(F: Array, states: Array, drive: Array, lead: int) -> Array:
     return result
 
 
+def compute_powers(F: Array, count: int) -> Array:
+    """Return F^0, ..., F^(count - 1) as (count, n, n), by doubling."""
+    n = len(F)
+    stacked = np.eye(count * n, n)
+    known, power = n, F  # `power` takes the first of the `known` rows to the next ones
+    while known < len(stacked):
+        added = min(known, len(stacked) - known)
+        stacked[:added].dot(power, out=stacked[known : known + added])
+        known += added
+        power = power.dot(power)
+    return stacked.reshape(count, n, n)
+
+
 @compile_kernel
 def propagate_batch(F: Array, states: Array) -> None:
     """Add `F @ states[t - 1]` to each `states[t]` (n, k), in order: k recursions at once, in place."""

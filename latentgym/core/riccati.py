@@ -34,7 +34,7 @@ def solve_riccati(A: Array, B: Array, Q: Array, R: Array, S: Array) -> Riccati:
     steps repair the digits that doubling loses on a nearly singular R.
     """
     n, p = B.shape
-    singular = _is_singular(np.block([[Q, S], [S.T, R]]))
+    singular = _is_singular(np.vstack([np.hstack([Q, S]), np.hstack([S.T, R])]))
     size = float(np.linalg.norm(Q)) or 1 / (float(np.vdot(B, B)) or 1.0) * (float(np.linalg.norm(R)) or 1.0)
     if singular:
         Q = Q + _REGULARISATION * size * np.eye(n)

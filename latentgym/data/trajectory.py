@@ -12,7 +12,7 @@ from latentgym.core.limits import MAX_CHANNELS
 from latentgym.core.validation import Array, as_optional_flag, as_positive, as_signal
 from latentgym.data.channels import as_channel_names, reorder_channels
 
-# The saved fields. Changing them requires a migration in `latentgym.persistence.schema`.
+# The saved fields. Changing them requires a migration in `latentgym.persistence.migrations`.
 TRAJECTORY_FIELDS = ("u", "y", "x", "dt", "input_names", "output_names", "strictly_proper")
 
 

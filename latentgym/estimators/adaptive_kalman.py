@@ -14,8 +14,7 @@ from latentgym.estimators.base import accept_runs
 from latentgym.estimators.learned_kalman import LearnedKalman
 from latentgym.estimators.plant_summary import describe_plant
 from latentgym.estimators.summary import describe_delays
-from latentgym.identification.options import FeedthroughOption, FitOptions
-from latentgym.identification.pipeline import Identification
+from latentgym.identification import BOX_JENKINS, STATE_SPACE, FeedthroughOption, FitOptions, Identification
 from latentgym.online.learner import Learner, estimate_model, start_learner
 from latentgym.statespace.change_detection import ChangeReport
 from latentgym.statespace.model import Forecast
@@ -80,7 +79,14 @@ class AdaptiveKalman(LearnedKalman):
         if self.diagnostics_ is not None:
             return f"{super().summary()}\n{sizes}"
         title = f"{type(self).__name__}, from the equivalent of {learner.sample_count:,} samples"
-        return "\n".join([title, *describe_plant(model, self.uncertainty_, None), *describe_delays(model), sizes])
+        return "\n".join(
+            [
+                title,
+                *describe_plant(model, self.uncertainty_, None, self._estimate_dead_time()),
+                *describe_delays(model),
+                sizes,
+            ]
+        )
 
     def with_learner(self, learner: Learner) -> Self:
         """Return a copy that is fitted as `learner` is. It has no `diagnostics_`, as those need the samples."""
@@ -91,7 +97,14 @@ class AdaptiveKalman(LearnedKalman):
     def _get_options(self) -> FitOptions:
         if as_size(self.max_order, "max_order", MAX_ORDER) and self.order is not None:
             raise ValueError(f"order={self.order} fixes the number of states, so leave out max_order={self.max_order}.")
-        return FitOptions(self.order, None, self.feedthrough, self.intercept, polish=True, remove_spikes=True)
+        return FitOptions(
+            methods=(STATE_SPACE, BOX_JENKINS),  # without its prior, an ARX model has too many parameters to refine
+            order=self.order,
+            feedthrough=self.feedthrough,
+            intercept=self.intercept,
+            polish=True,
+            remove_spikes=True,
+        )
 
     def _set_identification(self, result: Identification) -> None:
         self.learner_ = start_learner(result, self._get_options(), self.max_order)

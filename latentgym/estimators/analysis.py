@@ -13,11 +13,10 @@ from latentgym.core.validation import as_count, as_floats
 from latentgym.data.trajectory import Trajectory
 from latentgym.estimators.base import Estimator
 from latentgym.estimators.monitor import MonitoredTracker
-from latentgym.identification.diagnostics import FitDiagnostics
-from latentgym.identification.pipeline import Identification
-from latentgym.identification.uncertainty import estimate_uncertainty
+from latentgym.identification import FitDiagnostics, Identification, estimate_uncertainty
 from latentgym.statespace import uncertainty as responses
 from latentgym.statespace.change_detection import ChangeReport, detect_changes
+from latentgym.statespace.dead_time import measure_dead_time
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.smoothing import smooth_outputs
 from latentgym.statespace.uncertainty import DcGain, Estimate, FrequencyResponse, ModelUncertainty
@@ -50,6 +49,24 @@ class ModelEstimator(Estimator):
             gain = responses.compute_dc_gain(model, responses.make_exact_uncertainty(model))
             return gain._replace(std=np.full(gain.std.shape, np.nan))
         return responses.compute_dc_gain(model, uncertainty)
+
+    def compute_dead_time(self) -> Estimate:
+        """Return the dead time from each input to each output: `.mean` and `.std`, each (m, p), in samples.
+
+        It does not count the one sample that any sampled plant takes to respond. `box-jenkins` fits it as a real
+        number. For other models it is the whole samples until the step response is significant. A dead time that was
+        given has deviation 0, and a pair without a significant response has NaN.
+        """
+        return self._estimate_dead_time(self._get_uncertainty())
+
+    def _estimate_dead_time(self, uncertainty: ModelUncertainty | None = None) -> Estimate:
+        model = self._get_model()
+        measured = measure_dead_time(model, uncertainty or self.uncertainty_ or responses.make_exact_uncertainty(model))
+        diagnostics = getattr(self, "diagnostics_", None)
+        if not isinstance(diagnostics, FitDiagnostics) or diagnostics.dead_time is None:
+            return measured
+        fitted = np.array([diagnostics.dead_time, diagnostics.dead_time_std])
+        return Estimate(*np.where(np.isnan(fitted), measured, fitted))
 
     def compute_step_response(self, steps: int = 200) -> Estimate:
         """Return `.mean` and `.std`, each (steps, m, p): entry k is the output k samples after a unit step."""

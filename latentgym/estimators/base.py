@@ -5,7 +5,7 @@ import inspect
 from abc import ABC, abstractmethod
 from annotationlib import Format
 from collections.abc import Callable, Mapping
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, Self, cast
 
 import numpy as np
@@ -20,6 +20,12 @@ from latentgym.statespace.model import InnovationModel
 def get_parameters(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     """Annotations stay text, as a plugin's may name types that it imports only for a type checker."""
     return inspect.signature(factory, annotation_format=Format.STRING).parameters
+
+
+@lru_cache
+def _get_setting_names(estimator_class: type) -> tuple[str, ...]:
+    """Return the constructor's parameters. Inspecting them takes a tenth of a small fit, hence the cache."""
+    return tuple(get_parameters(estimator_class))
 
 
 def accept_runs[**P](method: Callable[P, Array]) -> Callable[P, Array]:
@@ -114,7 +120,7 @@ class Estimator(ABC):
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments."""
-        return {name: getattr(self, name) for name in get_parameters(type(self))}
+        return {name: getattr(self, name) for name in _get_setting_names(type(self))}
 
     def save(self, path: PathLike) -> None:
         """Write an .npz file that `lg.load` gives back exactly."""

@@ -97,6 +97,6 @@ class ModelBatch:
 
 def make_batch_tracker(estimator: Estimator, count: int, start: Array) -> TrackerList | ModelBatch:
     is_plain = isinstance(estimator, StateSpaceEstimator) and type(estimator).online.__module__.startswith("latentgym.")
-    if is_plain and not estimator.is_adaptive and not estimator.model_.input_delays.any():
+    if is_plain and not estimator.is_adaptive and not estimator.model_.taps.lags.any():
         return ModelBatch(estimator.model_, count)
     return TrackerList(estimator, count, start)

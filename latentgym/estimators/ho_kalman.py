@@ -1,6 +1,5 @@
 """The Ho-Kalman baseline."""
 
-from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -11,12 +10,16 @@ from latentgym.estimators.ambiguity import describe_undecided_inputs
 from latentgym.estimators.plant_summary import describe_plant
 from latentgym.estimators.state_space import StateSpaceEstimator
 from latentgym.estimators.summary import describe_delays
-from latentgym.identification.data.structure import ModelStructure
-from latentgym.identification.likelihood.objective import Objective
-from latentgym.identification.options import FeedthroughOption, FitOptions
-from latentgym.identification.pipeline import identify
-from latentgym.identification.state_space.order_search import Selection, select_model
-from latentgym.identification.state_space.subspace import compute_encoder, compute_predictor_hankel
+from latentgym.identification import (
+    STATE_SPACE,
+    Encoder,
+    FeedthroughOption,
+    FitOptions,
+    ModelStructure,
+    compute_encoder,
+    compute_predictor_hankel,
+    identify,
+)
 
 
 class HoKalman(StateSpaceEstimator):
@@ -47,13 +50,12 @@ class HoKalman(StateSpaceEstimator):
 
     @limit_blas_threads
     def fit(self, data: Trajectory | list[Trajectory]) -> Self:
-        runs, options = as_runs(data), FitOptions(self.order, self.history, self.feedthrough, self.intercept)
-        result = identify(runs, options, _select_hankel_model)
-        structure = result.candidate.structure
+        runs, options = as_runs(data), FitOptions(methods=(STATE_SPACE,), **self.settings())
+        result = identify(runs, options, _compute_hankel_encoder)
         self._set_identification(result)
-        self.history_ = structure.history
-        self.singular_values_ = result.candidate.joint.singular_values
-        self.notes_ = [*describe_undecided_inputs(runs, options, structure.coupling, result.transform), *result.notes]
+        self.history_ = result.fit.evidence.history
+        self.singular_values_ = result.fit.evidence.singular_values
+        self.notes_ = [*describe_undecided_inputs(runs, options, result.data), *result.notes]
         return self
 
     def summary(self) -> str:
@@ -61,16 +63,23 @@ class HoKalman(StateSpaceEstimator):
         model = self._get_model()
         title = f"Ho-Kalman of order {model.core.order}, history {self.history_}."
         return "\n".join(
-            [title, *self.notes_, *describe_plant(model, self.uncertainty_, None), *describe_delays(model)]
+            [
+                title,
+                *self.notes_,
+                *describe_plant(model, self.uncertainty_, None, self._estimate_dead_time()),
+                *describe_delays(model),
+            ]
         )
 
 
-def _select_hankel_model(objective: Objective, structure: ModelStructure, options: FitOptions) -> Selection:
-    hankel, moments = compute_predictor_hankel(structure, options.order or 0), structure.moments
+def _compute_hankel_encoder(structure: ModelStructure, min_horizon: int) -> Encoder:
+    """Return the state of the Hankel factorisation. The two-layer optimum still gives the first guess of the order."""
+    hankel, moments = compute_predictor_hankel(structure, min_horizon), structure.moments
     d = moments.channel_count
     innovations = np.linalg.norm(moments.truncate(structure.history).factor[-d:, -d:], axis=0) / moments.count**0.5
     left, singular_values, _ = np.linalg.svd(
         hankel.matrix * np.tile(innovations, structure.history), full_matrices=False
     )
-    encoder = compute_encoder(hankel)._replace(matrix=left.T @ hankel.matrix)
-    return replace(select_model(objective, structure, options.order, False, encoder), singular_values=singular_values)
+    return compute_encoder(structure, min_horizon)._replace(
+        matrix=left.T @ hankel.matrix, singular_values=singular_values
+    )

@@ -2,31 +2,36 @@
 
 from typing import Self
 
+lazy import pandas as pd
+
 from latentgym.core.runtime import limit_blas_threads
 from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.estimators.ambiguity import describe_undecided_inputs
 from latentgym.estimators.state_space import StateSpaceEstimator
-from latentgym.estimators.summary import summarize_fit
-from latentgym.identification.options import FeedthroughOption, FitOptions
-from latentgym.identification.pipeline import compute_diagnostics, identify
+from latentgym.estimators.summary import summarize_fit, tabulate_candidates
+from latentgym.identification import METHODS, FeedthroughOption, FitOptions, PairOption, compute_diagnostics, identify
 
 
 class LearnedKalman(StateSpaceEstimator):
     """A compact Kalman filter learned from `u` and `y`, with every choice made from the data.
 
-    A two-layer model with whitened targets gives the states, a regression gives A, B, C, D and K, and
-    Levenberg-Marquardt steps take them to the maximum of the one-step likelihood. Where the data call for it, a
-    plant with a noise model of its own, an output-error plant and a regularised ARX model compete.
+    Three methods compete: a joint state-space model, a Box-Jenkins model with a dead time for each input-output pair,
+    and a regularised ARX model. If the first passes its residual tests it is taken at once. Otherwise the errors on
+    held-out rows decide. Each argument is a constraint that all three methods obey.
 
     Args:
         order: the number of states, without those of dead time.
-        history: the number of past samples in the first regression.
+        history: the number of past samples in each method's regression.
         feedthrough: whether y[t] may depend on u[t]; or the inputs, by name or index, for which it may.
         intercept: whether to fit an operating point, or to take it as zero.
-        polish: False stops after the regression.
+        polish: False stops each method after its first estimate.
         remove_spikes: False keeps outliers and sentinel values in the fit.
+        method: "state-space", "box-jenkins" or "arx", to fit that one alone.
+        delays: (m, p) the dead time from each input to each output, in samples; None where it is unknown. One row
+            stands for all outputs.
+        gain_signs: (m, p) the sign of each steady-state gain: 1, -1, 0 for no path, or None where it is unknown.
 
-    After `fit`: `model_` (an `InnovationModel`), `diagnostics_`, `notes_` and `summary()`.
+    After `fit`: `model_` (an `InnovationModel`), `candidates_`, `diagnostics_`, `notes_` and `summary()`.
     """
 
     saved: tuple[str, ...] = ("model_", "diagnostics_", "notes_", "uncertainty_")
@@ -39,6 +44,10 @@ class LearnedKalman(StateSpaceEstimator):
         intercept: bool | None = None,
         polish: bool = True,
         remove_spikes: bool = True,
+        *,
+        method: str | None = None,
+        delays: PairOption = None,
+        gain_signs: PairOption = None,
     ) -> None:
         self.order = order
         self.history = history
@@ -46,15 +55,37 @@ class LearnedKalman(StateSpaceEstimator):
         self.intercept = intercept
         self.polish = polish
         self.remove_spikes = remove_spikes
+        self.method = method
+        self.delays = delays
+        self.gain_signs = gain_signs
+
+    @property
+    def candidates_(self) -> pd.DataFrame:
+        """A row for each candidate, the winner first.
+
+        The columns are `method`, `order`, `is_stable`, `parameter_count`, `log_likelihood`, the held-out errors
+        `error_1` to `error_100` at that many samples ahead, and the `reason` why it won or lost. An error is the RMS
+        value over the output's standard deviation, as a geometric mean over the outputs; NaN if no rows were held out.
+        """
+        self.require_fit("diagnostics_")
+        return tabulate_candidates(self.diagnostics_.candidates if self.diagnostics_ else ())
 
     def _get_options(self) -> FitOptions:
-        return FitOptions(self.order, self.history, self.feedthrough, self.intercept, self.polish, self.remove_spikes)
+        settings = self.settings()
+        method = settings.pop("method")
+        return FitOptions(methods=METHODS if method is None else (method,), **settings)
 
     @limit_blas_threads
     def fit(self, data: Trajectory | list[Trajectory]) -> Self:
+        """Learn the filter from one run or several, and return the estimator.
+
+        Raises:
+            ValueError: if an argument does not fit the data, the record is too short, or the plant cannot be
+                identified, as under feedback with no excitation.
+        """
         runs, options = as_runs(data), self._get_options()
         result = identify(runs, options)
-        warnings = describe_undecided_inputs(runs, options, result.candidate.structure.coupling, result.transform)
+        warnings = describe_undecided_inputs(runs, options, result.data)
         self._set_identification(result)
         self.notes_ = list(result.notes)
         self.diagnostics_ = compute_diagnostics(runs, result, warnings)
@@ -62,11 +93,9 @@ class LearnedKalman(StateSpaceEstimator):
 
     def summary(self) -> str:
         """The plant and how far to trust it; then the choices, the tests, and what the data cannot determine."""
+        model = self._get_model()
+        dead_time = self._estimate_dead_time()
+        options = self._get_options()
         return summarize_fit(
-            type(self).__name__,
-            self._get_model(),
-            self.diagnostics_,
-            self._get_options(),
-            self.notes_,
-            self.uncertainty_,
+            type(self).__name__, model, self.diagnostics_, options, self.notes_, self.uncertainty_, dead_time
         )

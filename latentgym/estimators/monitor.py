@@ -32,10 +32,8 @@ class MonitoredTracker(ModelTracker):
 
     def reset(self) -> Array:
         state, self._detector = super().reset(), ChangeDetector(self.model, self._sample_count)
-        self._rows, self._input_std = (
-            np.zeros((BLOCK_ROWS, len(self._signal))),
-            np.zeros((BLOCK_ROWS, *self._shapes[0])),
-        )
+        self._rows = np.zeros((BLOCK_ROWS, len(self._signal)))
+        self._input_std = np.zeros((BLOCK_ROWS, len(self._tap_offset)))
         self._row_count, self._inspected_count, self._block_rows = 0, 0, BLOCK_ROWS
         return state
 
@@ -79,7 +77,7 @@ class MonitoredTracker(ModelTracker):
             self._take_rows(self._rows[rows, self._u], self._input_std[rows], self._rows[rows, self._y])
 
     def _take_rows(self, u: Array, input_std: Array, y: Array, may_alarm: bool = True) -> Inspection:
-        return self._detector.inspect(u - self.model.u_offset, input_std, y, may_alarm)
+        return self._detector.inspect(u - self._tap_offset, input_std, y, may_alarm)
 
 
 @functools.cache

@@ -14,14 +14,18 @@ from latentgym.estimators.learned_kalman import LearnedKalman
 from latentgym.estimators.raw_history import RawHistory
 from latentgym.estimators.sequence.estimator import GRUEstimator, TransformerEstimator
 from latentgym.estimators.two_layer.estimator import TwoLayerAR, UntrainedAR
+from latentgym.identification import METHODS
 from latentgym.statespace.system import LinearSystem
 
 
 class Plugin:
     """A named way to build an estimator. An entry point loads on first use, so a broken one harms no other."""
 
-    def __init__(self, name: str, source: Callable[..., Estimator] | EntryPoint, needs_system: bool = False) -> None:
+    def __init__(
+        self, name: str, source: Callable[..., Estimator] | EntryPoint, needs_system: bool = False, **fixed: Any
+    ) -> None:
         self.name, self._source, self._needs_system = name, source, needs_system
+        self._fixed = fixed  # the settings that the name stands for
 
     @property
     def factory(self) -> Callable[..., Estimator]:
@@ -38,7 +42,7 @@ class Plugin:
 
     def accepts(self, setting: str) -> bool:
         try:
-            return setting in get_parameters(self.factory)
+            return setting in get_parameters(self.factory) and setting not in self._fixed
         except ValueError:
             return False  # `build` reports why it cannot be imported
 
@@ -46,7 +50,7 @@ class Plugin:
         if unknown := [name for name in settings if not self.accepts(name)]:
             raise ValueError(f"The estimator {self.name!r} has no setting {unknown[0]!r}.")
         if not self.needs_system:
-            return self.factory(**settings)
+            return self.factory(**settings, **self._fixed)
         if system is None:
             raise ValueError(f"The estimator {self.name!r} needs the true system, which a log does not give.")
         return self.factory(system, **settings)
@@ -58,13 +62,14 @@ _BUILT_IN = (
     Plugin("two-layer-ar", TwoLayerAR),
     Plugin("ho-kalman", HoKalman),
     Plugin("adaptive-kalman", AdaptiveKalman),
+    *(Plugin(method, LearnedKalman, method=method) for method in METHODS),
     Plugin("untrained", UntrainedAR),
     Plugin("raw-history", RawHistory),
     Plugin("gru", GRUEstimator),
     Plugin("transformer", TransformerEstimator),
 )
-# A comparison takes these only by name: they are floors, slow, or go on learning from the test data.
-ON_REQUEST = ("adaptive-kalman", "untrained", "raw-history", "gru", "transformer")
+# A comparison takes these only by name: they are baselines, slow, part of another, or learn from the test data.
+ON_REQUEST = (*METHODS, "adaptive-kalman", "untrained", "raw-history", "gru", "transformer")
 
 
 @functools.cache

@@ -1,37 +1,50 @@
 """The text of `summary()`."""
 
+from collections.abc import Sequence
+
 import numpy as np
+lazy import pandas as pd
 
 from latentgym.estimators.plant_summary import describe_plant
-from latentgym.identification.diagnostics import (
-    BETWEEN_JUMPS,
-    BOX_JENKINS,
-    JOINT,
-    OUTPUT_ERROR,
-    REGULARIZED,
-    FitDiagnostics,
-)
-from latentgym.identification.options import FitOptions
+from latentgym.identification import HORIZONS, CandidateSummary, FitDiagnostics, FitOptions
 from latentgym.statespace.model import InnovationModel
-from latentgym.statespace.uncertainty import ModelUncertainty
+from latentgym.statespace.uncertainty import Estimate, ModelUncertainty
 
-_ORDER_REASONS = {
-    JOINT: "best penalised likelihood",
-    BOX_JENKINS: "a plant and a separate noise model, by penalised likelihood",
-    BETWEEN_JUMPS: "a plant fitted without the load steps in the outputs, and then a noise model",
-    OUTPUT_ERROR: "a plant fitted to the free run and then a noise model, by held-out error",
-    REGULARIZED: "a regularised ARX model, as the record is short",
-}
+CANDIDATE_COLUMNS = ("method", "order", "is_stable", "parameter_count", "log_likelihood")
+
+
+def tabulate_candidates(candidates: Sequence[CandidateSummary]) -> pd.DataFrame:
+    """Return the table of `LearnedKalman.candidates_`."""
+    columns = [*CANDIDATE_COLUMNS, *(f"error_{horizon}" for horizon in HORIZONS), "reason"]
+    rows = [[*(getattr(each, name) for name in CANDIDATE_COLUMNS), *each.errors, each.reason] for each in candidates]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def describe_candidates(fit: FitDiagnostics) -> list[str]:
+    """Return the winning method and, if there was a comparison, a line for each candidate."""
+    if len(fit.candidates) < 2:
+        return [f"Method: {fit.method}" + "".join(f" ({each.reason})" for each in fit.candidates)]
+    horizons = ", ".join(map(str, HORIZONS))
+    lines = [f"Method: {fit.method}. The candidates, with their held-out errors at {horizons} samples ahead:"]
+    for each in fit.candidates:
+        if np.isnan(each.log_likelihood):
+            lines.append(f"  {each.method}: {each.reason}")
+            continue
+        errors = " ".join("-" if np.isnan(error) else f"{error:.3g}" for error in each.errors)
+        lines.append(
+            f"  {each.method}, order {each.order}{'' if each.is_stable else ', unstable'}: {errors}; {each.reason}"
+        )
+    return lines
 
 
 def describe_delays(model: InnovationModel) -> list[str]:
-    """Return a line with each input's dead time, or nothing if there is none."""
+    """Return a line with the dead time that each input has to every output, or nothing if there is none."""
     delays = [
         f"{name} {delay} samples" + (f" ({delay * model.dt:.6g} s)" if model.dt else "")
         for name, delay in zip(model.input_names, model.input_delays, strict=True)
         if delay
     ]
-    return [f"Dead time: {', '.join(delays)}"] if delays else []
+    return [f"Dead time to every output: {', '.join(delays)}"] if delays else []
 
 
 def summarize_fit(
@@ -41,14 +54,18 @@ def summarize_fit(
     options: FitOptions,
     notes: list[str],
     uncertainty: ModelUncertainty | None,
+    dead_time: Estimate,
 ) -> str:
+    """Return the text of `LearnedKalman.summary()`."""
+
     def explain(option: object, evidence: str) -> str:
         return evidence if option is None else "fixed by argument"
 
-    core, order_reason = model.core, _ORDER_REASONS[fit.model_class]
-    if fit.model_class == JOINT:
-        alternatives = sorted(zip(fit.order_scores, fit.orders, strict=True))[1:3]
-        order_reason += "".join(f"; order {order} is {score:.0f} worse" for score, order in alternatives)
+    core = model.core
+    alternatives = sorted(zip(fit.order_scores, fit.orders, strict=True))[1:3]
+    order_reason = "chosen from the data"
+    order_reason += "".join(f"; order {order} scores {score:.0f} worse" for score, order in alternatives)
+    history_reason = "the most lags tried" if fit.history == fit.max_lag else f"best AIC of 1 to {fit.max_lag}"
     direct = ", ".join(np.array(model.input_names)[model.D.any(axis=0)])
     effect = "a significant" if fit.feedthrough else "feedback, or no" if fit.feedback else "no"
     offsets = zip(model.input_names + model.output_names, [*model.u_offset, *model.y_offset], strict=True)
@@ -58,10 +75,11 @@ def summarize_fit(
         f"{title}, from {fit.sample_count:,} samples in {fit.run_count} run(s)"
         + (f", {model.dt:.6g} s apart" if model.dt else ""),
         *fit.warnings,
-        *describe_plant(model, uncertainty, fit.residuals),
+        *describe_plant(model, uncertainty, fit.residuals, dead_time),
+        *describe_candidates(fit),
         f"Order: {core.order} ({explain(options.order, order_reason)})",
         *describe_delays(model),
-        f"History: {fit.history} ({explain(options.history, f'best AIC of 1 to {fit.max_lag}')})",
+        f"History: {fit.history} ({explain(options.history, history_reason)})",
         f"Feedthrough: {direct or 'none'} ({explain(options.feedthrough, effect + ' same-sample effect')})",
         f"Operating point: {point} ({explain(options.intercept, 'fitted' if fit.intercept else 'no offset shows')})",
         f"Feedback: the inputs {'react' if fit.feedback else 'show no reaction'} to the outputs",

@@ -36,10 +36,15 @@ class ModelTracker(Tracker, Resumable):
 
     def _set_model(self, model: InnovationModel) -> None:
         self.model, core = model, model.core
-        n, (m, p) = core.order, core.D.shape
-        self._x, self._u, self._y = slice(0, n), slice(n, n + p), slice(n + p, n + p + m)
-        self._shapes, self._has_delays = ((p,), (m,)), core is not model
-        # Each acts on the signal (x, u, y, 1), so a steady step is one product.
+        n = core.order
+        m, tap_count = core.D.shape
+        self._x = slice(0, n)
+        self._u = slice(n, n + tap_count)
+        self._y = slice(n + tap_count, n + tap_count + m)
+        self._shapes = (len(model.input_names),), (m,)
+        self._tap_offset = core.u_offset
+        self._has_delays = core is not model
+        # Each acts on the signal (x, u at the taps, y, 1), so a steady step is one product.
         self._to_state = np.column_stack(core.get_predictor())
         self._to_innovation = np.column_stack([-core.C, -core.D, np.eye(m), core.D @ core.u_offset - core.y_offset])
         self._before_input = np.column_stack([-core.C, 0 * core.D, np.eye(m), -core.y_offset])
@@ -48,10 +53,10 @@ class ModelTracker(Tracker, Resumable):
 
     def reset(self) -> Array:
         model = self.model
-        self._signal = np.concatenate([model.initial_mean, model.u_offset, model.y_offset, [1.0]])
+        self._signal = np.concatenate([model.initial_mean, self._tap_offset, model.y_offset, [1.0]])
         self._previous = self._signal.copy()
         self._excess = model.filter_matrices.planner.start.copy()
-        self._inputs = InputBuffer(model.input_std, model.input_correlation, model.input_delays)
+        self._inputs = InputBuffer(model.input_std, model.input_correlation, model.taps)
         self._is_observed = False
         self._missing: Mask | None = None  # the outputs that the latest measurement lacked
         self._is_fast = False  # the last step was one product, and bypassed `_inputs`
@@ -103,7 +108,7 @@ class ModelTracker(Tracker, Resumable):
         if self.has_steady_measurement:
             return state, innovation
         n, m = self._x.stop, len(innovation)
-        gains = self._plan(self._excess.copy(), np.zeros((0, *self._shapes[0])))
+        gains = self._plan(self._excess.copy(), np.zeros((0, len(self._tap_offset))))
         correction = gains[n + m :].dot(innovation)
         state[:n] += correction[:n]
         return state, correction[n:]
@@ -177,7 +182,7 @@ class ModelTracker(Tracker, Resumable):
         if self._is_fast:
             self._inputs.push(self._previous[self._u] - model.u_offset)
         deviation, input_std = self._inputs.push(u - model.u_offset)
-        signal[self._u] = deviation + model.u_offset
+        signal[self._u] = deviation + self._tap_offset
         state: Array = self._to_state.dot(signal)
         if self._missing is not None or not self._excess.is_zero or input_std.dot(input_std):
             gain = self._plan(self._excess, input_std[None])[self._x]

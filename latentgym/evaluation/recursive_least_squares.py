@@ -12,8 +12,7 @@ from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.estimators.base import Estimator, accept_runs
 from latentgym.estimators.tracker import ModelTracker
-from latentgym.identification.data.preprocessing import preprocess_data
-from latentgym.identification.data.structure import select_structure
+from latentgym.identification import FitOptions, prepare_data, select_structure
 from latentgym.online.learner import filter_history
 from latentgym.statespace.model import InnovationModel
 
@@ -33,7 +32,8 @@ class RecursiveLeastSquares(Estimator):
 
     def fit(self, data: Trajectory | list[Trajectory]) -> Self:
         (run,) = as_runs(data)
-        history = select_structure(preprocess_data([run]).dataset).history
+        prepared = prepare_data([run], FitOptions(feedthrough=False, delays=0))
+        history = select_structure(prepared.dataset, prepared.constraints.feedthrough).history
         typical_steps = min((len(run) * self.planned_steps) ** 0.5, 2 / max(1 - self.forgetting, 1e-12))
         self.history_ = ceil(history * max(log(typical_steps) / log(len(run)), 1))
         rows = self.stack_windows(run.u, run.y)[self.history_ :]

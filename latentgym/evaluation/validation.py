@@ -13,7 +13,7 @@ from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.estimators.base import Estimator
 from latentgym.estimators.learned_kalman import LearnedKalman
 from latentgym.evaluation.holdout import ScoreTable, TailOutputs, compute_tail_outputs, predict_by_persistence
-from latentgym.identification.residuals import ResidualTests, run_residual_tests
+from latentgym.identification import ResidualTests, run_residual_tests
 from latentgym.statespace.holdout import HoldoutSplit, compute_fit_percent, compute_known_mean
 
 MAX_HORIZON = 1000

@@ -1,85 +1,127 @@
-"""The stages in order. Cheap tests run on every fit, and costly ones only when a test asks for them."""
+"""From runs to a model: prepare the data, select a fit, and convert it to the user's units."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory
-from latentgym.identification.budget import WorkBudget
-from latentgym.identification.candidates import (
-    Candidate,
-    ModelSelector,
-    apply_constraints,
-    refit_candidate,
-    select_subspace_model,
-)
-from latentgym.identification.conversion import convert_to_model, make_context
-from latentgym.identification.data.dataset import ChannelTransform
-from latentgym.identification.diagnostics import FitDiagnostics
-from latentgym.identification.model_classes import select_model_class
-from latentgym.identification.options import FitOptions
-from latentgym.identification.screening import find_outliers, get_log_variance, screen_data
+from latentgym.identification import arx, box_jenkins, state_space
+from latentgym.identification.conversion import ModelContext, convert_to_model, make_context
+from latentgym.identification.data.preparation import PreparedData, prepare_data
+from latentgym.identification.diagnostics import HORIZONS, CandidateSummary, FitDiagnostics
+from latentgym.identification.fit import Fit, Method
+from latentgym.identification.options import ARX, BOX_JENKINS, STATE_SPACE, FitOptions
+from latentgym.identification.pairs import compute_gains, fit_by_output
+from latentgym.identification.selection import Selection, select_fit
+from latentgym.identification.state_space.method import EncoderFactory
+from latentgym.identification.state_space.subspace import compute_encoder
 from latentgym.statespace.model import InnovationModel
-
-MAX_NEGLIGIBLE_COST = 10.0
-MIN_GLITCH_EVIDENCE = 0.05  # the fall in log variance per output for which isolated input values count as errors
 
 
 @dataclass(frozen=True, eq=False)
 class Identification:
+    """A model, with the data and the choices behind it.
+
+    Attributes:
+        model: in the user's channels and units.
+        data: the prepared record.
+        selection: the winning fit, and why it won.
+        context: what the conversion of that fit took from the data.
+    """
+
     model: InnovationModel
-    notes: tuple[str, ...]
-    candidate: Candidate
-    transform: ChannelTransform
-    outlier_count: int
-    tested: Candidate  # whose residuals stand for the model's
+    data: PreparedData
+    selection: Selection
+    context: ModelContext
+
+    @property
+    def fit(self) -> Fit:
+        """The model in the dataset's units."""
+        return self.selection.assessment.fit
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the user should know about the data and the model."""
+        return self.data.notes + self.fit.notes
 
 
 def identify(
-    runs: list[Trajectory], options: FitOptions, select: ModelSelector = select_subspace_model
+    runs: list[Trajectory], options: FitOptions, make_encoder: EncoderFactory = compute_encoder
 ) -> Identification:
-    """Return the model of `runs`. Without `options.polish`, it is the unrefined one that `select` gives."""
-    budget = WorkBudget(sum(run.u.size + run.y.size for run in runs))
-    screening = screen_data(runs, options, select, budget, remove_extreme_inputs=False)
-    if screening.data.has_extreme_inputs:
-        # Isolated input values are real pulses if the outputs respond to them, and otherwise errors.
-        cleaned = screen_data(runs, options, select, budget, remove_extreme_inputs=True)
-        improvement = get_log_variance(screening) - get_log_variance(cleaned)
-        fewer_outliers = improvement > -MIN_GLITCH_EVIDENCE and cleaned.outliers.sum() < screening.outliers.sum()
-        screening = cleaned if improvement > MIN_GLITCH_EVIDENCE or fewer_outliers else screening
-    problem, data, outliers, dataset, candidate, suspects, scanned_delays = screening
-    if options.polish:
-        candidate = select_model_class(problem, dataset, candidate, scanned_delays, suspects)
-    # A better model may explain what passed for outliers, or show smaller ones.
-    if options.remove_spikes and (candidate is not screening.candidate or candidate.delays.any()):
-        found = find_outliers(data.dataset, candidate)
-        if not np.array_equal(found, outliers):
-            outliers, candidate = found, refit_candidate(candidate, data.dataset.mask_outputs(found), candidate.delays)
-    return finalize_candidate(options, candidate, data.transform, data.sentinel_count + int(outliers.sum()))
+    """Return the model of `runs`.
+
+    Args:
+        runs: with the same channels.
+        options: the user's choices.
+        make_encoder: gives the hidden state from which the `state-space` method starts.
+
+    Raises:
+        ValueError: if an option does not fit the data, the record is too short, or the plant cannot be identified.
+    """
+    data = prepare_data(runs, options)
+    known_methods: dict[str, Method] = {
+        STATE_SPACE: partial(fit_by_output, partial(state_space.fit, make_encoder=make_encoder)),
+        BOX_JENKINS: partial(box_jenkins.fit, is_final=len(options.methods) == 1),
+        ARX: partial(fit_by_output, arx.fit),
+    }
+    methods = {name: known_methods[name] for name in options.methods}
+    return convert_selection(data, select_fit(data.dataset, data.constraints, methods, data.transform.output_scales))
 
 
-def finalize_candidate(
-    options: FitOptions, candidate: Candidate, transform: ChannelTransform, outlier_count: int = 0
-) -> Identification:
-    """Apply the constraints, and convert the model to the user's units."""
-    final = apply_constraints(options, candidate)
-    model = convert_to_model(final.fit.evaluation, make_context(final.dataset, transform, final.delays))
-    notes = *transform.notes, *final.structure.coupling.notes, *final.notes
-    for name in final.structure.correlated_inputs:
-        earlier = list(final.dataset.names[: final.dataset.names.index(name)])
-        notes += (f"Input {name!r} is nearly collinear with {earlier}: the data cannot determine each effect well.",)
-    # Constraints that cost little leave the residuals as they were, which saves a pass over the samples.
-    unchanged = abs(final.fit.cost - candidate.fit.cost) < MAX_NEGLIGIBLE_COST
-    return Identification(model, notes, final, transform, outlier_count, candidate if unchanged else final)
+def convert_selection(data: PreparedData, selection: Selection) -> Identification:
+    """Return the identification whose model is the selected fit in the user's units."""
+    fit = selection.assessment.fit
+    context = make_context(data.dataset, data.transform, fit.taps, fit.is_sparse, data.constraints.order or 1)
+    return Identification(convert_to_model(fit.model, fit.sample, context), data, selection, context)
 
 
 def compute_diagnostics(runs: list[Trajectory], result: Identification, warnings: tuple[str, ...]) -> FitDiagnostics:
-    candidate = result.candidate
-    structure, model, orders = candidate.structure, candidate.fit.model, sorted(candidate.joint.order_scores)
-    scores = np.array([candidate.joint.order_scores[order] for order in orders])
+    """Return the choices and the tests behind `result`, the model of `runs`."""
+    fit, data = result.fit, result.data
+    dead_time, dead_time_std = _collect_dead_times(result)
     return FitDiagnostics(
-        sum(map(len, runs)), len(runs), structure.history, structure.moments.lags, np.array(orders),
-        scores - scores.min(), candidate.joint.singular_values, bool(model.feedthrough.any()), model.origin is None,
-        bool(structure.coupling.feedback.any()), str(candidate.fit.status), candidate.model_class,
-        result.outlier_count, result.tested.residual_tests, warnings,
-    )  # fmt: skip
+        sample_count=sum(map(len, runs)),
+        run_count=len(runs),
+        history=fit.evidence.history,
+        max_lag=fit.evidence.max_lag,
+        orders=fit.evidence.orders,
+        order_scores=fit.evidence.scores,
+        singular_values=fit.evidence.singular_values,
+        feedthrough=bool(fit.model.feedthrough.any()),
+        intercept=fit.model.origin is None,
+        feedback=data.constraints.has_feedback,
+        status=str(fit.status),
+        method=fit.method,
+        outlier_count=data.outlier_count,
+        residuals=result.selection.assessment.residual_tests,
+        candidates=result.selection.candidates or (_summarize_only_candidate(result),),
+        dead_time=dead_time,
+        dead_time_std=dead_time_std,
+        warnings=warnings,
+    )
+
+
+def _collect_dead_times(result: Identification) -> tuple[Array, Array]:
+    """Return the given or fitted dead times and their deviations, in the user's channels; NaN for all others."""
+    fit, transform, given = result.fit, result.data.transform, result.data.constraints.delays
+    unknown = np.full(given.shape, np.nan)
+    fitted_mean, fitted_std = fit.dead_time or (unknown, unknown)
+    is_given = ~np.isnan(given)
+    if is_given.any():  # a path that was removed has no dead time
+        is_given &= compute_gains(fit) != 0
+    mean = np.full(result.model.D.shape, np.nan)
+    std = mean.copy()
+    pairs = np.ix_(transform.kept_outputs, transform.kept_inputs)
+    mean[pairs] = np.where(is_given, given, fitted_mean)
+    std[pairs] = np.where(is_given, 0.0, fitted_std)
+    return mean, std
+
+
+def _summarize_only_candidate(result: Identification) -> CandidateSummary:
+    assessment = result.selection.assessment
+    errors = np.full(len(HORIZONS), np.nan)
+    return assessment.summarize(
+        assessment.objective.scored, result.data.transform.output_scales, errors, result.selection.reason
+    )

@@ -10,19 +10,27 @@ from latentgym.core.linalg import replace_zero_scales
 from latentgym.core.recursion import iterate_chunks
 from latentgym.core.riccati import NotStabilisableError
 from latentgym.core.validation import Array, Mask
-from latentgym.identification import diagnostics
-from latentgym.identification.candidates import Candidate, fill_gaps
-from latentgym.identification.conversion import ModelContext, convert_to_model
-from latentgym.identification.data.dataset import ChannelTransform, fill_ranges
-from latentgym.identification.data.structure import MAX_REGRESSORS
-from latentgym.identification.likelihood.moment_objective import MomentObjective, count_required_lags
-from latentgym.identification.likelihood.realization import Realization
-from latentgym.identification.model_error import fit_model_error
-from latentgym.identification.options import FitOptions
-from latentgym.identification.pipeline import Identification
-from latentgym.identification.state_space.order_search import MIN_SEARCH_LAGS
-from latentgym.identification.uncertainty import estimate_asymptotic_uncertainty
+from latentgym.identification import (
+    MAX_REGRESSORS,
+    MIN_SEARCH_LAGS,
+    ChannelTransform,
+    Dataset,
+    FitOptions,
+    Identification,
+    ModelContext,
+    MomentObjective,
+    Realization,
+    convert_errors,
+    convert_to_model,
+    count_required_lags,
+    fill_ranges,
+    fit_model_error,
+    invert_information,
+    make_context,
+    make_sample_objective,
+)
 from latentgym.online.moments import add_windows, combine_moments, make_empty_moments
+from latentgym.online.registers import absorb_taps
 from latentgym.online.update import (
     OnlineFit,
     OnlineLimits,
@@ -31,6 +39,7 @@ from latentgym.online.update import (
     make_objective,
 )
 from latentgym.statespace.basis import StateBasis, express_in_basis, make_state_basis
+from latentgym.statespace.delays import Taps
 from latentgym.statespace.filtering import FilterResult, run_filter
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.uncertainty import ModelUncertainty
@@ -67,8 +76,20 @@ class Learner:
 
 def start_learner(result: Identification, options: FitOptions, max_order: int | None) -> Learner:
     """Return the learner that goes on from `result`, with `max_order` states or with a few spare ones."""
-    candidate, source, order = result.candidate, result.transform, result.model.core.order
-    dataset, p = candidate.dataset, len(source.input_names)
+    source, first_fit = result.data.transform, result.fit
+    dataset, p = result.data.dataset.delay_inputs(first_fit.taps.delays), len(source.input_names)
+    first, first_model = first_fit.model, result.model
+    if first.p > dataset.p:
+        first = absorb_taps(first, first_fit.taps)
+        if first.order > MAX_ORDER:
+            raise ValueError(
+                f"The dead times of one input differ so much between the outputs that the model needs {first.order} "
+                f"states, past the limit of {MAX_ORDER}. Fit the outputs separately."
+            )
+        first, _, sample = make_sample_objective(dataset, first.order).evaluate(first)
+        context = make_context(dataset, source, Taps.from_delays(first_fit.taps.delays))
+        first_model = convert_to_model(first, sample, context)
+    order = first_model.core.order
     inputs, is_dropped = source.kept[: dataset.p], ~np.isin(np.arange(p), source.kept)
     kept, scale = np.append(np.arange(p), source.kept[dataset.p :]), source.scale.copy()
     scale[:p] = replace_zero_scales(scale[:p])
@@ -82,9 +103,13 @@ def start_learner(result: Identification, options: FitOptions, max_order: int | 
         origin = None if model.origin is None else -transform.mean[kept] / scale[kept]
         return model._replace(matrix=matrix, feedthrough=feedthrough, origin=origin)
 
-    # Without its prior, a regularised model has too many parameters to refine.
-    start = widen((candidate.joint if candidate.model_class == diagnostics.REGULARIZED else candidate).fit.model)
-    size = options.order or max_order or min(start.order + max(MIN_SPARE_STATES, start.order // 2), MAX_ORDER)
+    start = widen(first)
+    size = (
+        options.order
+        and max(options.order, order)
+        or max_order
+        or min(start.order + max(MIN_SPARE_STATES, start.order // 2), MAX_ORDER)
+    )
     if max_order and max_order < order:
         raise ValueError(f"max_order={max_order}, but the first fit has {order} states; raise it, or fix the order.")
     ridge = np.pad(is_dropped * np.where(source.scale[:p] > 0, 1.0, CONSTANT_INPUT_RIDGE), (0, dataset.m))
@@ -93,25 +118,25 @@ def start_learner(result: Identification, options: FitOptions, max_order: int | 
         start.plant_order or max(start.order, 1),
         size,
         options.intercept is None,
-        bool(candidate.structure.coupling.feedback.any()),
+        result.data.constraints.has_feedback,
         resolution,
         ridge,
     )
-    lags = _choose_lags(candidate, start, size)
+    lags = _choose_lags(dataset, start, size)
     recent = make_empty_moments(lags, p, dataset.m, dataset.redundancy)
-    signals = fill_gaps(candidate) @ (transform.from_user @ source.to_user).T
+    signals = make_sample_objective(dataset, first.order).fill_gaps(first) @ (transform.from_user @ source.to_user).T
     is_usable = ~fill_ranges(len(dataset), dataset.run_starts, dataset.run_starts + lags)
     is_usable &= ~np.isnan(dataset.y).any(axis=1)
     for rows in iterate_chunks(len(dataset) - lags, len(recent.factor)):
         recent = add_windows(recent, signals[rows.start : rows.stop + lags], is_usable[lags:][rows])
     moments = combine_moments(recent, *limits.noise)
     fit = OnlineFit(limits, recent, moments, start, updated_count=recent.count, reviewed_count=recent.count // 2)
-    model, basis = express_in_basis(result.model, make_state_basis(result.model, max(size, order), lags + size))
-    return Learner(fit, transform, basis, widen(candidate.fit.model), result.model, model, len(dataset))
+    model, basis = express_in_basis(first_model, make_state_basis(first_model, max(size, order), lags + size))
+    return Learner(fit, transform, basis, start, first_model, model, len(dataset))
 
 
-def _choose_lags(candidate: Candidate, model: Realization, size: int) -> int:
-    dataset, width = candidate.dataset, model.p + model.m
+def _choose_lags(dataset: Dataset, model: Realization, size: int) -> int:
+    width = model.p + model.m
     minimum = max(MIN_SEARCH_LAGS, 2 * -(-size // model.m))
     maximum = max(MAX_WIDTH // width, minimum)
     lags = np.clip(round(1.25 * count_required_lags(model, PLANNED_SAMPLE_COUNT, maximum)), minimum, maximum)
@@ -140,7 +165,7 @@ def continue_learning(learner: Learner, get_history: Callable[[], tuple[Array, A
 def _run_stage(learner: Learner, get_history: Callable[[], tuple[Array, Array]]) -> Learner:
     fit, evaluations = continue_update(learner.fit)
     context = _make_context(learner, fit.moments.count)
-    models = [convert_to_model(each, context) for each in evaluations]
+    models = [convert_to_model(each.model, each.sample, context) for each in evaluations]
     # The moments cannot tell how well a slow filter runs, and they hold guesses for gaps. There the samples decide.
     if models and (len(models) > 1 or learner.realization.plant_order or _has_many_gaps(get_history()[1])):
         costs = _compute_costs([*models, learner.minimal_model], *get_history(), skipped_rows=fit.moments.lags)
@@ -180,8 +205,10 @@ def estimate_model(learner: Learner) -> tuple[InnovationModel, ModelUncertainty 
     objective = make_objective(moments, learner.realization)
     context = _make_context(learner, learner.sample_count)
     evaluation = objective.evaluate(learner.realization)
-    model, uncertainty = estimate_asymptotic_uncertainty(objective, evaluation, context)
-    residuals = MomentObjective(moments.lagged, objective.budget).compute_residuals(evaluation.model)
+    model = convert_to_model(evaluation.model, evaluation.sample, context)
+    errors = invert_information(objective, evaluation)
+    uncertainty = errors and convert_errors(errors, evaluation.model, evaluation.sample, context)
+    residuals = MomentObjective(moments.lagged).compute_residuals(evaluation.model)
     residuals, lags = np.pad(residuals, ((0, len(moments.lag_state)), (0, 0))), moments.factor[:, len(residuals) :]
     error = fit_model_error(
         moments.factor[:, :1],
@@ -189,11 +216,11 @@ def estimate_model(learner: Learner) -> tuple[InnovationModel, ModelUncertainty 
         residuals,
         moments.count,
         evaluation.model,
-        learner.transform,
+        context,
         learner.fit.limits.has_feedback,
     )
     return model, uncertainty and replace(uncertainty, model_error=error)
 
 
 def _make_context(learner: Learner, sample_count: int) -> ModelContext:
-    return ModelContext(learner.transform, learner.model.input_delays, learner.model.input_correlation, sample_count)
+    return ModelContext(learner.transform, learner.model.taps, learner.model.input_correlation, sample_count)

@@ -9,9 +9,7 @@ from scipy.special import fdtrc
 from latentgym.core.linalg import compute_triangular_factor, extend_triangular_factor, invert_triangular
 from latentgym.core.recursion import view_windows
 from latentgym.core.validation import Array, Mask
-from latentgym.identification.data.moments import LaggedMoments
-from latentgym.identification.data.structure import find_best_history
-from latentgym.identification.model_error import filter_through_lags
+from latentgym.identification import LaggedMoments, filter_through_lags, find_best_history
 
 POLE_COUNT = 3  # each costs as much per sample as a further lag
 CHANGE_LEVEL = 1e-3

@@ -14,16 +14,25 @@ import numpy as np
 from latentgym.core.linalg import invert_triangular
 from latentgym.core.riccati import NotStabilisableError
 from latentgym.core.validation import Array
-from latentgym.identification.budget import WorkBudget
-from latentgym.identification.constraints import decouple_disturbances
-from latentgym.identification.data.structure import revise_structure
-from latentgym.identification.likelihood.bounds import stabilize_filter
-from latentgym.identification.likelihood.moment_objective import MomentObjective, count_required_lags
-from latentgym.identification.likelihood.objective import Evaluation
-from latentgym.identification.likelihood.optimizer import FitResult, Status, minimize_prediction_error
-from latentgym.identification.likelihood.realization import Realization
-from latentgym.identification.state_space.order_search import MIN_SEARCH_LAGS, make_subspace_builder, scan_orders
-from latentgym.identification.state_space.subspace import compute_encoder, compute_predictor_hankel
+from latentgym.identification import (
+    MIN_SEARCH_LAGS,
+    Evaluation,
+    FitResult,
+    LaggedMoments,
+    ModelStructure,
+    MomentObjective,
+    Realization,
+    Status,
+    compute_encoder,
+    count_required_lags,
+    decouple_disturbances,
+    find_best_history,
+    has_offset,
+    make_subspace_builder,
+    minimize_prediction_error,
+    scan_orders,
+    stabilize_filter,
+)
 from latentgym.online.moments import OnlineMoments, combine_moments, pool_moments
 
 UPDATE_GROWTH = 0.2  # of the windows since the last change; the regret is 10% above that of continuous updates
@@ -35,6 +44,7 @@ MAX_CHEAP_PARAMETERS = 150  # a stage makes two iterations on a smaller model, a
 MAX_STAGES = 8  # of one refinement
 FILTER_MEMORY_LAGS = 1.5  # a filter counts as slow if it keeps 5% of its start after this many times the lags
 MAX_UNDECIDED_WINDOWS = 3000  # after which an alarm that they do not confirm was false
+MIN_WINDOWS_PER_REGRESSOR = 3
 MAX_OUTDATED_SHARE = 0.15
 MIN_OUTDATED_WEIGHT = 1e-18
 
@@ -92,7 +102,7 @@ class OnlineFit:
 def make_objective(moments: OnlineMoments, model: Realization) -> MomentObjective:
     """Return the objective on the lags that `model`, or one near it, needs."""
     lags = max(round(1.25 * count_required_lags(model, moments.count, moments.lags)), MIN_SEARCH_LAGS)
-    return MomentObjective(moments.lagged.truncate(min(lags, moments.lags)), WorkBudget(moments.factor.size))
+    return MomentObjective(moments.lagged.truncate(min(lags, moments.lags)))
 
 
 def take_alarm(fit: OnlineFit) -> OnlineFit:
@@ -126,7 +136,7 @@ def abandon_update(fit: OnlineFit) -> OnlineFit:
 
 
 def _list_results(fit: OnlineFit, objective: MomentObjective, current: Evaluation) -> list[Evaluation]:
-    final = decouple_disturbances(objective, FitResult(current), polish=False)[0].evaluation
+    final = decouple_disturbances(objective, FitResult(current))[0].evaluation
     joint = final.model._replace(plant_order=None)
     try:
         quicker = stabilize_filter(joint, round(FILTER_MEMORY_LAGS * fit.moments.lags))
@@ -167,7 +177,7 @@ def _compute_outdated_weight(fit: OnlineFit, outdated: OnlineMoments, root: Arra
 
 def _run_iterations(objective: MomentObjective, start: Evaluation, target_cost: float = np.inf) -> FitResult:
     stable, iterations = start.model.plant_order is not None, 1 + (start.model.parameter_count < MAX_CHEAP_PARAMETERS)
-    return minimize_prediction_error(objective, start, target_cost, stable, iterations)
+    return minimize_prediction_error(objective, start, target_cost, stable=stable, max_iterations=iterations)
 
 
 def _refine_model(fit: OnlineFit, objective: MomentObjective, current: Evaluation) -> tuple[OnlineFit, Evaluation]:
@@ -178,13 +188,24 @@ def _refine_model(fit: OnlineFit, objective: MomentObjective, current: Evaluatio
     return replace(fit, model=result.model, stage=Stage.PROPOSE if is_review_due else Stage.IDLE), result.evaluation
 
 
+def _revise_structure(moments: LaggedMoments, model: Realization, limits: OnlineLimits) -> ModelStructure:
+    """Return the regression of `model` on new moments, with its history and a zero offset tested again."""
+    affordable = max(moments.count // (MIN_WINDOWS_PER_REGRESSOR * moments.channel_count), 1)
+    best_history = find_best_history(moments.truncate(min(moments.lags, affordable)), limits.resolution)
+    history = min(max(best_history, model.order // model.m + 1), moments.lags)
+    structure = ModelStructure(moments, history, model.feedthrough, model.origin)
+    if limits.may_shift and model.origin is not None and has_offset(structure, model.origin):
+        return replace(structure, origin=None)
+    return structure
+
+
 def _propose_models(fit: OnlineFit, objective: MomentObjective, current: Evaluation) -> OnlineFit:
     """Queue subspace models: the best, unless refinement would only lead it to the current one, and the next order."""
     limits, model = fit.limits, current.model
-    structure = revise_structure(fit.moments.lagged, model, limits.resolution, limits.may_shift)
+    structure = _revise_structure(fit.moments.lagged, model, limits)
     if structure.origin is None and model.origin is not None:
         return replace(fit, model=model._replace(origin=None), stage=Stage.REFINE, stage_count=0)
-    encoder = compute_encoder(compute_predictor_hankel(structure))
+    encoder = compute_encoder(structure)
     # A smaller joint model may fit short windows as well as a plant with its own noise model, yet have the wrong gain.
     order, min_order = model.order, limits.min_order if model.plant_order is None else model.order + 1
     build, orders = make_subspace_builder(structure, encoder, max(encoder.significant_order, order))

@@ -4,7 +4,7 @@ import numpy as np
 
 from latentgym.core.resumable import Resumable
 from latentgym.core.validation import Array, Mask
-from latentgym.identification.data.dataset import fill_ranges, find_true_ranges
+from latentgym.identification import fill_ranges, find_true_ranges
 from latentgym.statespace.change_detection import Inspection
 from latentgym.statespace.outlier_gate import MAX_GATED_SAMPLES
 

@@ -1,27 +1,24 @@
-"""The record types of saved files, and their migrations.
+"""The record types of saved files.
 
 The format does not follow the classes: each record's fields are listed here. To add or rename one, raise
-`FORMAT_VERSION`, add a migration from the previous version, and add fixtures under `tests/fixtures/`.
+`FORMAT_VERSION`, add a migration from the previous version to `migrations.py`, and add fixtures under
+`tests/fixtures/`.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from latentgym.core.archive import FORMAT_VERSION, Record, decode_archive, open_arrays, write_archive
+from latentgym.core.archive import Record, decode_archive, open_arrays, write_archive
 from latentgym.core.files import PathLike
 from latentgym.core.validation import Array, Mask
 from latentgym.data.trajectory import TRAJECTORY_FIELDS, Trajectory
-from latentgym.identification.data.dataset import ChannelTransform
-from latentgym.identification.diagnostics import JOINT, REGULARIZED, FitDiagnostics
-from latentgym.identification.likelihood.realization import Realization
-from latentgym.identification.residuals import ResidualTests
+from latentgym.identification import CandidateSummary, ChannelTransform, FitDiagnostics, Realization, ResidualTests
 from latentgym.online.learner import Learner
 from latentgym.online.moments import OnlineMoments
 from latentgym.online.update import OnlineFit, OnlineLimits
+from latentgym.persistence.migrations import migrate_record
 from latentgym.statespace.basis import StateBasis
+from latentgym.statespace.delays import Taps
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.square_root_filter import ExcessCovariance
 from latentgym.statespace.system import LinearSystem
@@ -88,9 +85,7 @@ SCHEMA = {
     ),
     "OnlineLimits": RecordType(OnlineLimits, "min_order max_order may_shift has_feedback resolution ridge"),
     "OnlineMoments": RecordType(OnlineMoments, "factor count lags p m redundancy lag_state"),
-    "Realization": RecordType(
-        Realization, "matrix order feedthrough origin plant_order effective_parameters max_radius"
-    ),
+    "Realization": RecordType(Realization, "matrix order feedthrough origin plant_order"),
     "ChannelTransform": RecordType(ChannelTransform, "input_names output_names dt mean scale kept to_user notes"),
     "StateBasis": RecordType(StateBasis, "whitening responses rest_response u_offset"),
     "ExcessCovariance": RecordType(ExcessCovariance, "factors counts"),
@@ -99,8 +94,9 @@ SCHEMA = {
     "InnovationModel": RecordType(
         InnovationModel,
         "A B C D K innovation_cov u_offset y_offset drift dt input_names output_names initial_mean "
-        f"initial_excess_cov {_INPUT_MODEL}",
+        f"initial_excess_cov {_INPUT_MODEL} input_taps",
     ),
+    "Taps": RecordType(Taps, "channels lags"),
     "WindowFilter": RecordType(WindowFilter, f"encoder center readout innovation_cov {_INPUT_MODEL}"),
     "ModelUncertainty": RecordType(
         ModelUncertainty, "left right root alternative alternative_weight change_sample model_error"
@@ -109,57 +105,16 @@ SCHEMA = {
     "FitDiagnostics": RecordType(
         FitDiagnostics,
         "sample_count run_count history max_lag orders order_scores singular_values feedthrough intercept feedback "
-        "status model_class outlier_count residuals warnings",
+        "status method outlier_count residuals candidates dead_time dead_time_std warnings",
+    ),
+    "CandidateSummary": RecordType(
+        CandidateSummary, "method order is_stable parameter_count log_likelihood errors reason"
     ),
     "ResidualTests": RecordType(
         ResidualTests, "sample_count autocorrelation input_correlation whiteness_p_value input_p_value"
     ),
 }
 _TYPE_NAMES = {record_type.kind: name for name, record_type in SCHEMA.items()}
-
-
-def _migrate_from_version_1(record: Record) -> Record:
-    """Version 1 filters start at the steady gain, hold missing inputs and have no delays; they stay so."""
-    name, fields = record.type, dict(record.fields)
-
-    def rename(**names: str) -> dict[str, Any]:
-        return {names.get(key, key): value for key, value in fields.items()}
-
-    def hold_inputs(count: int) -> dict[str, Any]:
-        delays = np.zeros(count, dtype=np.int64)
-        return {"input_delays": delays, "input_std": np.zeros(count), "input_correlation": np.ones(count)}
-
-    match name:
-        case "Trajectory":
-            fields["strictly_proper"] = False
-        case "InnovationModel":
-            fields |= {"initial_mean": 0.0, "initial_excess_cov": None} | hold_inputs(fields["B"].shape[1])
-            # Version 1 did not validate these, and nothing that it computed depends on them.
-            fields["dt"] = fields["dt"] if isinstance(fields["dt"], int | float) and 0 < fields["dt"] < np.inf else None
-            for key, count in zip(("output_names", "input_names"), fields["D"].shape, strict=True):
-                fields[key] = fields[key] if len(set(fields[key])) == len(fields[key]) == count else None
-        case "WindowFilter":
-            fields = rename(centre="center") | hold_inputs(len(fields["centre"]) - len(fields["readout"]))
-        case "ResidualTests":
-            fields = rename(samples="sample_count", white_p="whiteness_p_value", input_p="input_p_value")
-        case "Findings":
-            regularized, converged = fields.pop("regularised"), fields.pop("converged")
-            name, fields = "FitDiagnostics", rename(
-                samples="sample_count", runs="run_count", reach="max_lag", strengths="singular_values",
-                spikes="outlier_count",
-            )  # fmt: skip
-            status = "converged" if converged else "off, or stopped at its work limit"
-            fields |= {"status": status, "model_class": REGULARIZED if regularized else JOINT, "warnings": ()}
-        case "SavedEstimator" if isinstance(fields["learned"].get("findings_"), FitDiagnostics):
-            fields["learned"]["diagnostics_"] = fields["learned"].pop("findings_")
-    return Record(name, fields)
-
-
-def _migrate_from_version_2(record: Record) -> Record:
-    return Record(record.type, record.fields | {"model_error": None}) if record.type == "ModelUncertainty" else record
-
-
-MIGRATIONS: dict[int, Callable[[Record], Record]] = {1: _migrate_from_version_1, 2: _migrate_from_version_2}
 
 
 def _to_record(value: object) -> Record | None:
@@ -170,8 +125,7 @@ def _to_record(value: object) -> Record | None:
 
 def from_record(record: Record, version: int) -> object:
     """Migrate and build a record. No type outside `SCHEMA` is ever built."""
-    for source_version in range(version, FORMAT_VERSION):
-        record = MIGRATIONS[source_version](record)
+    record = migrate_record(record, version)
     kind, fields = SCHEMA[record.type]
     return kind(**{field: record.fields[field] for field in fields.split()})
 

@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 
 from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory
-from latentgym.identification.diagnostics import FitDiagnostics
-from latentgym.identification.residuals import ResidualTests
+from latentgym.identification import FitDiagnostics, ResidualTests
 from latentgym.statespace.model import InnovationModel
 
 MAX_PANELS = 8
@@ -195,7 +194,7 @@ def plot_order(estimator: Any) -> Figure | None:
     """The evidence for the state size, in whatever form the estimator has it."""
     diagnostics: FitDiagnostics | None = getattr(estimator, "diagnostics_", None)
     panels = []
-    if isinstance(diagnostics, FitDiagnostics):
+    if isinstance(diagnostics, FitDiagnostics) and len(diagnostics.orders):
         panels.append(
             ("Penalised -2 log-likelihood above the best", diagnostics.orders, diagnostics.order_scores, "symlog")
         )
@@ -205,7 +204,7 @@ def plot_order(estimator: Any) -> Figure | None:
         "Optimal training loss": getattr(estimator, "losses_", None),
     }
     for title, values in spectra.items():
-        if values is not None:
+        if values is not None and len(values):
             shown = values[: 2 * estimator.model_.core.order + 6]
             panels.append((title, np.arange(1, len(shown) + 1), shown, "log"))
     if not panels:

@@ -12,7 +12,7 @@ from latentgym.core.files import PathLike, write_atomically
 from latentgym.estimators.analysis import ModelEstimator
 from latentgym.estimators.base import Estimator
 from latentgym.evaluation.holdout import LogScores
-from latentgym.identification.residuals import run_residual_tests
+from latentgym.identification import run_residual_tests
 from latentgym.reporting import plots, response_plots
 
 _MAX_ROWS = 50_000

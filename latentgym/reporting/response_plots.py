@@ -102,7 +102,7 @@ def _choose_steps(model: InnovationModel) -> int:
         passed = np.abs(model.core.impulse_response(5000)).cumsum(axis=0)
         has_passed = (passed >= 0.97 * passed[-1]).all(axis=(1, 2))
     settling = int(has_passed.argmax()) if np.isfinite(passed[-1]).all() and has_passed[4500] else 100
-    return max(3 * settling // 2, 20) + int(model.input_delays.max())
+    return max(3 * settling // 2, 20) + int(model.taps.lags.max())
 
 
 def _find_excited(u: Array, omega: Array) -> Array:

@@ -13,7 +13,7 @@ lazy from matplotlib.figure import Figure
 from latentgym.core.files import PathLike, write_atomically
 from latentgym.estimators.base import Estimator
 from latentgym.evaluation.holdout import LogScores, ScoreTable
-from latentgym.identification.residuals import ResidualTests
+from latentgym.identification import ResidualTests
 lazy from latentgym.io.writing import write_csv
 lazy from latentgym.reporting import plots
 lazy from latentgym.reporting.report import write_report

@@ -13,7 +13,7 @@ MIN_RUN_COUNT = 16  # fewer are quicker one by one
 
 def filter_runs(model: InnovationModel, runs: list[Trajectory], predict: bool) -> list[Array]:
     """Return `model.predict` or `model.estimate` of each run. All have the same channels."""
-    if len(runs) >= MIN_RUN_COUNT and not model.input_delays.any():
+    if len(runs) >= MIN_RUN_COUNT and model.core is model:
         signals = (np.concatenate([getattr(run, name) for run in runs]) for name in "uy")
         whole = object.__new__(Trajectory)  # its parts are valid already
         vars(whole).update(vars(runs[0]), **dict(zip("uy", signals, strict=True)))

@@ -71,13 +71,16 @@ class ChangeDetector(Resumable):
 
     def set_model(self, model: InnovationModel, sample_count: float) -> None:
         """Go on with another model in the same state basis."""
-        self._model, core, (m, p) = model, model.core, model.D.shape
+        self._model = model
+        core = model.core
+        m, tap_count = core.D.shape
+        self._tap_limits = np.append(model.taps.first_indices, tap_count)
         self._gate.variances[:] = model.innovation_cov.diagonal()
         self._whitening = np.array(model.correction_planner.steady_gains[core.order : core.order + m])
         F, from_u, _, _ = model.filter_matrices.steady
         self._predictor = np.block([[F, from_u], [self._whitening @ core.C, self._whitening @ core.D]])
         error = ERROR_DEVIATIONS / sample_count**0.5
-        overfit = 3 * np.count_nonzero(core.C.any(axis=0)) * (2 * m + p) / (m * sample_count)
+        overfit = 3 * np.count_nonzero(core.C.any(axis=0)) * (2 * m + tap_count) / (m * sample_count)
         self._design = np.array([max(MIN_CORRELATION, 2 * error), MIN_VARIANCE_RATIO * (1 + error + overfit)])
 
     def restart(self) -> None:
@@ -117,9 +120,9 @@ class ChangeDetector(Resumable):
             expected, alarms = result.expected[rows], np.empty((rows.stop - rows.start, 3), dtype=np.int64)
             regressors, residuals = self._filter(u[rows], input_std[rows], expected, result.is_gross[rows])
             alarm_count = _run_tests(
-                self._predictor, self._design, THRESHOLD if may_alarm else np.inf, regressors, residuals,
-                self._responses, self._moments, self._sums, self._onsets, self._counters, result.is_alarmed[rows],
-                alarms,
+                self._predictor, self._tap_limits, self._design, THRESHOLD if may_alarm else np.inf, regressors,
+                residuals, self._responses, self._moments, self._sums, self._onsets, self._counters,
+                result.is_alarmed[rows], alarms,
             )  # fmt: skip
             if alarm_count:
                 self._alarms = [*self._alarms, *map(tuple, alarms[:alarm_count].tolist())][-MAX_ALARMS:]
@@ -159,6 +162,7 @@ def detect_changes(model: InnovationModel, sample_count: float, data: Trajectory
 @compile_kernel
 def _run_tests(
     predictor: Array,
+    tap_limits: Indices,
     design: Array,
     threshold: float,
     regressors: Array,
@@ -171,7 +175,10 @@ def _run_tests(
     is_alarmed: Mask,
     alarms: Indices,
 ) -> int:
-    """Advance the tests, and return the number of new rows (sample, onset, test) in `alarms`."""
+    """Advance the tests, and return the number of new rows (sample, onset, test) in `alarms`.
+
+    The taps of input j are those from `tap_limits[j]` up to `tap_limits[j + 1]`.
+    """
     (p, n), m, test_count = responses.shape, residuals.shape[1], sums.shape[1]
     correlation, ratio, log_ratio, alarm_count = design[0], design[1], np.log(design[1]), 0
     errors, signals, following = np.empty(test_count), np.empty(test_count), np.empty(n)
@@ -185,13 +192,15 @@ def _run_tests(
                 error = min(max(error / scale, -MAX_DEVIATION), MAX_DEVIATION)
                 moments[1, i] += SMOOTHING * ((error * scale) ** 2 - moments[1, i])
                 signals[2 * m + i], moments[1, m + i] = moments[1, m + i], error
-                for k in range(n + p):
+                for k in range(predictor.shape[1]):
                     signals[3 * m + i] += predictor[n + i, k] * regressors[t, 1 + k]
             errors[m + i] = errors[2 * m + i] = errors[3 * m + i] = error if error == error else 0.0
         for j in range(p):  # the predictor's response to this input alone
             product = square = 0.0
             for i in range(n + m):
-                total = predictor[i, n + j] * regressors[t, 1 + n + j]
+                total = 0.0
+                for tap in range(tap_limits[j], tap_limits[j + 1]):
+                    total += predictor[i, n + tap] * regressors[t, 1 + n + tap]
                 for k in range(n):
                     total += predictor[i, k] * responses[j, k]
                 if i < n:

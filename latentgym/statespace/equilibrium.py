@@ -30,12 +30,15 @@ def solve_steady_state(dynamics: Array, drift: Array, weight: Array, target: Arr
 
 def shift_to_equilibrium(model: InnovationModel, weight: Array) -> InnovationModel:
     """Return `model` measured from the equilibrium with the least `|weight @ (y, u)|`; unchanged if it has none."""
-    core = model.core
-    n, dynamics = core.order, np.block([[core.A, core.B], [core.C, core.D]])
-    offsets = np.concatenate([core.y_offset, core.u_offset])
+    core, taps = model.core, model.taps
+    n = core.order
+    # At rest, all taps of an input carry the same value.
+    dynamics = np.block([[core.A, taps.sum_by_input(core.B)], [core.C, model.D]])
+    offsets = np.concatenate([model.y_offset, model.u_offset])
     shift = solve_steady_state(dynamics, core.drift[:, None], weight, -offsets[:, None])[:, 0]
     moved = dynamics @ shift
     if np.abs(moved[:n] - shift[:n] + core.drift).max() > 1e-6 * np.abs(core.drift).max() > 0:
         return model
-    shifted = replace(core, y_offset=core.y_offset + moved[n:], u_offset=core.u_offset + shift[n:], drift=np.zeros(n))
-    return shifted.with_input_delays(model.input_delays)
+    u_offset = model.u_offset + shift[n:]
+    shifted = replace(core, y_offset=core.y_offset + moved[n:], u_offset=u_offset[taps.channels], drift=np.zeros(n))
+    return model.with_core(shifted)

@@ -1,4 +1,4 @@
-"""Batch filtering of one run, and the estimate of its initial state."""
+"""Batch filtering of one run, its likelihood, and the estimate of its initial state."""
 
 from typing import NamedTuple
 
@@ -80,10 +80,26 @@ def run_planned_filter(
     """Return the regressors, innovations and residuals of `apply_gains`, advancing `state`."""
     regressors, innovations, residuals = np.empty((len(y), system.shape[1])), np.empty(y.shape), np.empty(y.shape)
     restarts = np.zeros(len(y), dtype=bool) if restarts is None else restarts
-    apply_gains(
-        system, gains.matrices, gains.indices, restarts, state, u, np.array(y), regressors, innovations, residuals
-    )
+    y = np.require(y, requirements=("C", "W"))  # any other array type would compile the kernel again
+    apply_gains(system, gains.matrices, gains.indices, restarts, state, u, y, regressors, innovations, residuals)
     return regressors, innovations, residuals
+
+
+def compute_log_likelihood(matrices: FilterMatrices, start: Array, u: Array, input_std: Array, y: Array) -> float:
+    """Return the log density of `y` by the prediction-error decomposition. The arguments are those of `run_filter`."""
+    n, m = len(start), y.shape[1]
+    state = np.array(start)
+    excess = matrices.planner.start.copy()
+    deviance = 0.0
+    for rows in iterate_chunks(len(y), len(matrices.system)):
+        restarts = np.zeros(rows.stop - rows.start, dtype=bool)
+        gains = matrices.planner.plan_gains(excess, y[rows], input_std[rows], restarts)
+        residuals = run_planned_filter(matrices.system, gains, state, u[rows], y[rows])[2]
+        # A missing or redundant output has no row in the whitening matrix, and adds no dimension to the density.
+        ranks = gains.matrices[:, n : n + m].any(axis=2).sum(axis=1)
+        normalizers = gains.log_dets + ranks * np.log(2 * np.pi)
+        deviance += normalizers[gains.indices].sum() + np.vdot(residuals, residuals)
+    return -0.5 * float(deviance) if np.isfinite(deviance) else -np.inf
 
 
 def estimate_initial_state(

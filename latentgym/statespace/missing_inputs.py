@@ -8,8 +8,8 @@ import numpy as np
 
 from latentgym.core.resumable import Resumable
 from latentgym.core.runtime import compile_kernel
-from latentgym.core.validation import Array, Indices, Mask
-from latentgym.statespace.delays import get_register_taps
+from latentgym.core.validation import Array, Mask
+from latentgym.statespace.delays import Taps, get_register_layout
 
 MAX_ERROR_CORRELATION = 0.99  # bounds the variance of an input whose value was never observed
 
@@ -43,20 +43,37 @@ def impute_inputs(u: Array, std: Array, correlation: Array, restarts: Mask | Non
     return np.ascontiguousarray(imputed), np.ascontiguousarray(errors if errors.any() else errors[:0])
 
 
+def impute_tap_signals(u: Array, std: Array, correlation: Array, taps: Taps) -> tuple[Array, Array]:
+    """Return the signals (T, k) at `taps` of the imputed deviations `u` (T, p), and their errors (T, k) or (0, k).
+
+    Inputs before the first row count as never observed. The filter takes the errors of different taps as
+    independent, as their correlation could only be tracked with the registers in its covariance.
+    """
+    imputed, errors = impute_inputs(u, std, correlation)
+    if not taps.lags.any():
+        return imputed, errors
+    initial_errors = extrapolate_inputs(np.zeros(len(std)), np.full(len(std), np.inf), std, correlation)[1]
+    if not len(errors):
+        errors = np.broadcast_to(0.0, u.shape)
+    tap_errors = taps.read_signals(errors, initial_errors)
+    return taps.read_signals(imputed, 0.0), tap_errors if tap_errors.any() else tap_errors[:0]
+
+
 class InputBuffer(Resumable):
-    """`impute_inputs` and the dead time, one sample at a time."""
+    """`impute_tap_signals`, one sample at a time."""
 
     running = ("_last", "_age", "_history")
 
-    def __init__(self, std: Array, correlation: Array, delays: Indices) -> None:
+    def __init__(self, std: Array, correlation: Array, taps: Taps) -> None:
         self._std, self._correlation, p = std, correlation, len(std)
         self._last, self._age = np.zeros(len(std)), np.full(len(std), np.inf)
-        channels, lags = get_register_taps(delays)
-        self._registers, self._arriving = 2 * p * (lags - 1) + channels, 2 * p * delays + np.arange(p)  # flat indices
+        channels, lags = get_register_layout(taps)
+        self._registers = 2 * p * (lags - 1) + channels  # flat indices into `_history`
+        self._arriving = 2 * p * taps.lags + taps.channels
         self._arriving_errors = self._arriving + p
         # Row k holds the imputed deviations, then their errors, from k samples ago.
         self._history = np.tile(
-            extrapolate_inputs(self._last, self._age, std, correlation), (int(delays.max(initial=0)) + 1, 1, 1)
+            extrapolate_inputs(self._last, self._age, std, correlation), (int(taps.lags.max(initial=0)) + 1, 1, 1)
         )
 
     @property
@@ -74,7 +91,7 @@ class InputBuffer(Resumable):
         self._last, self._history[:, 0] = self._last + change, self._history[:, 0] + change
 
     def push(self, deviation: Array) -> tuple[Array, Array]:
-        """Take u[t] - u_offset (p,), and return the input that reaches the plant now, and its error."""
+        """Take u[t] - u_offset (p,), and return the signals (k,) at the taps now, and their errors (k,)."""
         if _push_sample(self._history, self._last, self._age, deviation):
             self._history[0] = extrapolate_inputs(self._last, self._age, self._std, self._correlation)
         return self._history.take(self._arriving), self._history.take(self._arriving_errors)

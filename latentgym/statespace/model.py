@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 lazy import control
 lazy import torch
 
-from latentgym.core.limits import MAX_DELAY
 from latentgym.core.linalg import (
     compute_covariance_root,
     compute_eigenvalues,
@@ -31,11 +30,28 @@ from latentgym.core.validation import (
     as_symmetric,
 )
 from latentgym.data.channels import as_channel_names, make_default_names
-from latentgym.data.trajectory import Trajectory
+from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.statespace.continuous import convert_to_continuous
-from latentgym.statespace.delays import append_delay_states, get_register_taps, remove_delay_states, shift_inputs
-from latentgym.statespace.filtering import FilterMatrices, FilterResult, Predictor, estimate_initial_state, run_filter
-from latentgym.statespace.missing_inputs import impute_inputs
+from latentgym.statespace.delays import (
+    Taps,
+    append_delay_states,
+    as_dead_time,
+    as_lags,
+    as_taps,
+    get_register_layout,
+    remove_delay_states,
+    shift_inputs,
+)
+from latentgym.statespace.filtering import (
+    FilterMatrices,
+    FilterResult,
+    Predictor,
+    compute_log_likelihood,
+    estimate_initial_state,
+    run_filter,
+)
+from latentgym.statespace.missing_inputs import impute_inputs, impute_tap_signals
+from latentgym.statespace.python_control import make_state_space
 from latentgym.statespace.square_root_filter import GainPlanner, make_excess_covariance
 lazy from latentgym.statespace.torch_filter import TorchFilter
 
@@ -47,18 +63,6 @@ class Forecast(NamedTuple):
 
     mean: Array
     std: Array
-
-
-def make_state_space(
-    matrices: Sequence[Array], dt: float | None, inputs: Sequence[str], outputs: Sequence[str]
-) -> control.StateSpace:
-    """Return a python-control system, continuous if `dt` is 0. Dots in names become underscores, as it requires."""
-    import_optional("control", "control")
-    inputs, outputs = ([name.replace(".", "_") for name in names] for names in (inputs, outputs))
-    if not inputs:  # python-control cannot hold a system without inputs, so this one has no effect
-        A, _, C, _ = matrices
-        matrices, inputs = (A, np.zeros((len(A), 1)), C, np.zeros((len(C), 1))), ["unused"]
-    return control.ss(*matrices, dt=True if dt is None else dt, inputs=inputs, outputs=outputs)
 
 
 def as_dynamics(A: ArrayLike, B: ArrayLike | None, C: ArrayLike, D: ArrayLike | None) -> dict[str, Array]:
@@ -89,8 +93,10 @@ class InnovationModel(Immutable):
     `y_offset`). `drift` is zero unless the outputs have a trend that no input can cancel.
 
     Attributes:
-        input_delays: (p,) dead time in samples. The matrices describe the whole plant: the last
-            `input_delays.sum()` states are shift registers. See `with_input_delays` and `core`.
+        input_delays: (p,) the dead time in samples that each input has to every output. The matrices describe the
+            whole plant: the last states are one shift register per input. See `with_input_delays` and `core`.
+        input_taps: the lags at which the plant reads its inputs, if it reads any input at several; else None.
+            Each register is as long as its input's largest lag, and `input_delays` is the smallest. See `taps`.
         initial_mean, initial_excess_cov: the prior of x[0], without the delay states. The covariance is in
             excess of the steady one, so None starts the filter at the gain K.
         input_std, input_correlation: (p,) the AR(1) model that imputes a missing input. By default it is held.
@@ -113,6 +119,7 @@ class InnovationModel(Immutable):
     initial_excess_cov: Array | None
     input_std: Array
     input_correlation: Array
+    input_taps: Taps | None
 
     def __init__(
         self,
@@ -133,11 +140,13 @@ class InnovationModel(Immutable):
         initial_excess_cov: ArrayLike | None = None,
         input_std: ArrayLike = 0.0,
         input_correlation: ArrayLike = 1.0,
+        input_taps: Taps | None = None,
     ) -> None:
         vars(self).update(as_dynamics(A, B, C, D))
         n, (m, p) = len(self.A), self.D.shape
-        delays = _as_delays(input_delays, p)
-        core_order = as_count(n - int(delays.sum()), "The order less the sum of input_delays")
+        delays, input_taps = as_dead_time(input_delays, input_taps, p)
+        register_lengths = delays if input_taps is None else input_taps.register_lengths
+        core_order = as_count(n - int(register_lengths.sum()), "The order less the delay states of input_delays")
         if initial_excess_cov is not None:
             initial_excess_cov = as_symmetric(initial_excess_cov, "initial_excess_cov", core_order, indefinite_ok=True)
         vars(self).update(
@@ -154,6 +163,7 @@ class InnovationModel(Immutable):
             initial_excess_cov=initial_excess_cov,
             input_std=as_per_channel(input_std, "input_std", p),
             input_correlation=as_per_channel(input_correlation, "input_correlation", p),
+            input_taps=input_taps,
         )
         if p and (min(self.input_std.min(), self.input_correlation.min()) < 0 or self.input_correlation.max() > 1):
             raise ValueError(
@@ -161,13 +171,28 @@ class InnovationModel(Immutable):
                 "must lie in [0, 1]."
             )
         if core_order < n:
-            expected = append_delay_states(*remove_delay_states(self.A, self.B, delays), delays)
-            coupled = self.C[:, core_order:], self.D[:, delays > 0], self.K[core_order:], self.drift[core_order:]
-            if any(map(np.any, (*coupled, expected[0] - self.A, expected[1] - self.B))):
-                raise ValueError(
-                    f"input_delays={delays}, but the last {n - core_order} states are not their shift registers. "
-                    "Build the model without delays, then call with_input_delays."
-                )
+            self._check_registers(core_order)
+
+    def _check_registers(self, core_order: int) -> None:
+        """Raise unless the states after `core_order` are shift registers that the plant reads only at its taps."""
+        taps = self.taps
+        expected_A, expected_B = append_delay_states(*remove_delay_states(self.A, self.B, taps), taps)
+        must_be_zero = (
+            self.A - expected_A,
+            self.B - expected_B,
+            self.C[:, core_order:],
+            self.D[:, self.input_delays > 0],
+            self.K[core_order:],
+            self.drift[core_order:],
+        )
+        if not any(map(np.any, must_be_zero)):
+            return
+        has_taps = self.input_taps is not None
+        argument = f"input_taps={taps}" if has_taps else f"input_delays={self.input_delays}"
+        raise ValueError(
+            f"{argument}, but the last {self.order - core_order} states are not their shift registers. "
+            f"Build the model without delays, then call {'attach_registers' if has_taps else 'with_input_delays'}."
+        )
 
     def __repr__(self) -> str:
         return f"InnovationModel(order={self.order}, inputs={self.input_names}, outputs={self.output_names})"
@@ -177,25 +202,74 @@ class InnovationModel(Immutable):
         """The number of states, delay states included."""
         return len(self.A)
 
+    @cached_property
+    def taps(self) -> Taps:
+        """The delayed inputs that `core` reads: tap i is input `channels[i]`, `lags[i]` samples late. Each is (k,)."""
+        if self.input_taps is not None:
+            return self.input_taps
+        taps = Taps.from_delays(self.input_delays)
+        taps.channels.flags.writeable = False
+        return taps
+
     @property
     def core(self) -> InnovationModel:
-        """The model without its dead time and delay states."""
-        return self._core if self.input_delays.any() else self
+        """The model without its dead time and delay states. It has one input for each of the `taps`."""
+        return self._core if self.input_taps is not None or self.input_delays.any() else self
 
     @cached_property
     def _core(self) -> InnovationModel:
-        A, B = remove_delay_states(self.A, self.B, self.input_delays)
+        channels, lags = self.taps
+        A, B = remove_delay_states(self.A, self.B, self.taps)
         n = len(A)
-        return replace(self, A=A, B=B, C=self.C[:, :n], K=self.K[:n], drift=self.drift[:n], input_delays=0)  # type: ignore[arg-type]
+        names = self.input_names
+        if self.input_taps is not None:
+            names = tuple(f"{names[channel]}[t-{lag}]" for channel, lag in zip(channels, lags, strict=True))
+        return replace(
+            self,
+            A=A,
+            B=B,
+            C=self.C[:, :n],
+            D=np.where(lags == 0, self.D[:, channels], 0.0),
+            K=self.K[:n],
+            drift=self.drift[:n],
+            u_offset=self.u_offset[channels],
+            input_names=names,
+            input_delays=np.zeros_like(lags),
+            input_std=self.input_std[channels],
+            input_correlation=self.input_correlation[channels],
+            input_taps=None,
+        )
+
+    def with_core(self, core: InnovationModel) -> InnovationModel:
+        """Return `core` behind this model's dead time, with this model's input names.
+
+        Args:
+            core: a model without dead time, of any order, that has one input for each of the `taps`.
+
+        Returns:
+            The whole model, whose `core` has the matrices of the argument.
+
+        Raises:
+            ValueError: if `core` does not suit the taps; see `attach_registers`.
+        """
+        return attach_registers(core, self.taps, self.input_names)
 
     def with_input_delays(self, input_delays: ArrayLike) -> InnovationModel:
-        """Return `core` with each input late by `input_delays` (p,) samples. A delayed input must have D = 0."""
-        core, delays = self.core, _as_delays(input_delays, len(self.input_names))
-        if not (count := int(delays.sum())):
-            return core
-        A, B = append_delay_states(core.A, core.B, delays)
-        C, K = np.pad(core.C, ((0, 0), (0, count))), np.pad(core.K, ((0, count), (0, 0)))
-        return replace(core, A=A, B=B, C=C, K=K, drift=np.pad(core.drift, (0, count)), input_delays=delays)
+        """Return the same `core` with other dead times.
+
+        Args:
+            input_delays: (p,) the smallest lag of each input, in samples. An input's taps move together.
+
+        Returns:
+            The model with those `input_delays`.
+
+        Raises:
+            ValueError: if a lag is negative, fractional or too long, or if a delayed input has a nonzero column in D.
+        """
+        delays = as_lags(input_delays, "input_delays", len(self.input_names))
+        if self.input_taps is None and not delays.any():
+            return self.core
+        return attach_registers(self.core, self.taps.with_delays(delays), self.input_names)
 
     @property
     def poles(self) -> Array:
@@ -244,9 +318,9 @@ class InnovationModel(Immutable):
         """Return the predicted states (T, n) of a Trajectory; row t uses samples before t."""
         u, y = self.select_signals(data)
         states = self._filter(*self.prepare_inputs(u), y).states
-        if not self.input_delays.any():
+        if self.core is self:
             return states
-        channels, lags = get_register_taps(self.input_delays)
+        channels, lags = get_register_layout(self.taps)
         deviations = impute_inputs(u - self.u_offset, self.input_std, self.input_correlation)[0]
         return np.hstack([states, shift_inputs(deviations[:, channels], lags, fill_value=0.0)])
 
@@ -258,6 +332,29 @@ class InnovationModel(Immutable):
         if (lead := min(as_count(horizon, "horizon") - 1, len(u))) > 0:
             states = propagate_ahead(self.core.A, states, u @ self.core.B.T + self.core.drift, lead)
         return self.compute_outputs(states, u)
+
+    def compute_log_likelihood(self, data: Trajectory | list[Trajectory]) -> float:
+        """Return the Gaussian log-likelihood of the outputs given the inputs, with its 2 pi term.
+
+        Each run starts from the model's initial prior. Missing outputs are marginalised. Missing inputs, and those
+        before the first row, are imputed with their errors. Under a singular `innovation_cov`, an output that is
+        constant or follows exactly from earlier outputs is left out.
+
+        Args:
+            data: a Trajectory, or a list of independent runs.
+
+        Returns:
+            The sum over all samples, in nats; -inf if the filter diverges.
+
+        Raises:
+            ValueError: if `data` is not a Trajectory or a list of them, or has other channels than the model.
+        """
+        total = 0.0
+        for run in as_runs(data):
+            u, y = self.select_signals(run)
+            u, input_std = self.prepare_inputs(u)
+            total += compute_log_likelihood(self.filter_matrices, self.initial_mean, u, input_std, y)
+        return total
 
     def check_sample_time(self, dt: float | None) -> None:
         """Raise if data with the sample time `dt` do not suit this model."""
@@ -305,17 +402,18 @@ class InnovationModel(Immutable):
 
     def impulse_response(self, steps: int = 50) -> Array:
         """Return (steps, m, p): entry k is the output k samples after a unit pulse: D, C B, C A B, ..."""
-        core, (m, p) = self.core, self.D.shape
+        core = self.core
+        m, tap_count = core.D.shape
         later = compute_observability(core.A, core.C, as_count(steps, "steps") - 1) @ core.B
-        response = np.concatenate([core.D[None], later]).reshape(steps, m * p)
-        return shift_inputs(response, np.tile(self.input_delays, m), fill_value=0.0).reshape(steps, m, p)
+        response = np.concatenate([core.D[None], later]).reshape(steps, m * tap_count)
+        delayed = shift_inputs(response, np.tile(self.taps.lags, m), fill_value=0.0)
+        return self.taps.sum_by_input(delayed.reshape(steps, m, tap_count))
 
     def frequency_response(self, omega: ArrayLike) -> Array:
         """Return complex gains (len(omega), m, p), with `omega` in rad/s, or in rad/sample if `dt` is None."""
         core, points = self.core, np.exp(1j * as_floats(omega, "omega").ravel() * (self.dt or 1.0))
         gains = np.array([core.C @ np.linalg.solve(z * np.eye(core.order) - core.A, core.B) for z in points])
-        response: Array = (gains + core.D) * points[:, None, None] ** -self.input_delays
-        return response
+        return self.taps.combine_responses(gains + core.D, points)
 
     def to_control(self) -> control.StateSpace:
         """Return the plant as a python-control StateSpace, in deviations from the operating point."""
@@ -330,11 +428,14 @@ class InnovationModel(Immutable):
         return TorchFilter(self, trainable)
 
     def to_continuous(self) -> control.StateSpace:
-        """Return the continuous-time plant whose zero-order-hold sampling is this one, without `input_delays`.
+        """Return the continuous-time plant whose zero-order-hold sampling is this one, without any dead time.
 
+        That leaves out `input_delays` and the further dead time of each pair: the taps of each input are summed.
         Modes that the inputs do not drive are left out. Without a sample time, time is in samples.
         """
-        matrices = convert_to_continuous(self.core.A, self.core.B, self.core.C, self.dt or 1.0)
+        core = self.core
+        B = self.taps.sum_by_input(core.B)
+        matrices = convert_to_continuous(core.A, B, core.C, self.dt or 1.0)
         return make_state_space((*matrices, self.D), 0, self.input_names, self.output_names)
 
     def filter_to_control(self) -> control.StateSpace:
@@ -348,9 +449,9 @@ class InnovationModel(Immutable):
         return make_state_space(matrices, self.dt, self.input_names + self.output_names, outputs)
 
     def prepare_inputs(self, u: Array) -> tuple[Array, Array]:
-        """Return the imputed input deviations that reach `core`, and their errors."""
+        """Return the imputed deviations (T, k) that reach `core` from the inputs `u` (T, p), and their errors."""
         deviations = u - self.u_offset if self.u_offset.any() or not u.flags.writeable else u
-        return impute_inputs(shift_inputs(deviations, self.input_delays), self.input_std, self.input_correlation)
+        return impute_tap_signals(deviations, self.input_std, self.input_correlation, self.taps)
 
     def _filter(self, u: Array, input_std: Array, y: Array) -> FilterResult:
         return run_filter(self.filter_matrices, self.initial_mean, u, input_std, y)
@@ -359,7 +460,7 @@ class InnovationModel(Immutable):
         """From states of `core` (T, n), and inputs as `prepare_inputs` gives them."""
         y: Array = np.dot(states, np.ascontiguousarray(self.core.C.T))
         if self.D.any():
-            y += u @ self.D.T
+            y += u @ self.core.D.T
         if self.y_offset.any():
             y += self.y_offset
         return y
@@ -370,10 +471,62 @@ class InnovationModel(Immutable):
         return self.compute_outputs(states, u)
 
 
-def _as_delays(value: ArrayLike, size: int) -> Indices:
-    delays = as_per_channel(value, "input_delays", size)
-    if delays.any() and ((delays % 1 != 0) | (delays < 0) | (delays > MAX_DELAY)).any():
-        raise ValueError(f"input_delays must be whole numbers of samples from 0 to {MAX_DELAY:,}, not {delays}.")
-    integers = delays.astype(np.int64)
-    integers.flags.writeable = False
-    return integers
+def attach_registers(core: InnovationModel, taps: Taps, input_names: Sequence[str]) -> InnovationModel:
+    """Return the model in which `core` reads the `taps` of one shift register per input.
+
+    Args:
+        core: a model without dead time that has k inputs, one per tap. Its `u_offset`, `input_std` and
+            `input_correlation` repeat the values of each tap's input. Its input names are ignored.
+        taps: the k taps.
+        input_names: the names of the p inputs.
+
+    Returns:
+        A model with p inputs. Its states are those of `core`, then each input's register, up to its largest lag.
+
+    Raises:
+        ValueError: if `taps` are invalid, or if `core` has dead time, another number of inputs, feedthrough from
+            a tap whose lag is not 0, or different offsets or imputation models among the taps of one input.
+    """
+    taps = as_taps(taps, "taps", len(input_names))
+    _check_core(core, taps)
+    A, B = append_delay_states(core.A, core.B, taps)
+    delay_state_count = len(A) - core.order
+    first_taps = taps.first_indices
+    return replace(
+        core,
+        A=A,
+        B=B,
+        C=np.pad(core.C, ((0, 0), (0, delay_state_count))),
+        D=core.D[:, first_taps],
+        K=np.pad(core.K, ((0, delay_state_count), (0, 0))),
+        drift=np.pad(core.drift, (0, delay_state_count)),
+        u_offset=core.u_offset[first_taps],
+        input_names=tuple(input_names),
+        input_delays=taps.delays,
+        input_std=core.input_std[first_taps],
+        input_correlation=core.input_correlation[first_taps],
+        input_taps=taps,
+    )
+
+
+def _check_core(core: InnovationModel, taps: Taps) -> None:
+    """Raise unless the inputs of `core` can be the signals at `taps`."""
+    if core.core is not core:
+        raise ValueError(f"core has dead time of its own, with lags {core.taps.lags}; pass core.core.")
+    if len(core.input_names) != len(taps.lags):
+        raise ValueError(f"core has {len(core.input_names)} input(s), but needs one for each of {len(taps.lags)} taps.")
+    if (has_delayed_feedthrough := core.D.any(axis=0) & (taps.lags > 0)).any():
+        raise ValueError(
+            f"D is nonzero for input(s) {taps.channels[has_delayed_feedthrough]} at lag(s) "
+            f"{taps.lags[has_delayed_feedthrough]}, but only lag 0 may have feedthrough. Set that column of D to 0, "
+            "and pass the term through a state."
+        )
+    first_of_same_input = taps.first_indices[taps.channels]
+    for name in ("u_offset", "input_std", "input_correlation"):
+        values = getattr(core, name)
+        rounding_error = 1e-12 * np.abs(values).max(initial=0)
+        if (np.abs(values - values[first_of_same_input]) > rounding_error).any():
+            raise ValueError(
+                f"core.{name}={values} differs among the taps of one input, with channels={taps.channels}; "
+                "repeat each input's value for all of its taps."
+            )

@@ -17,6 +17,7 @@ LOG_DET_TOLERANCE = 1e-9  # the gains count as steady once log det S changes by 
 NEGLIGIBLE_STATE_ERROR = 1e-5  # relative to one step's noise; the gain changes by its square
 MAX_TRANSIENT_WORK = 5e8  # a time-varying step costs the cube of the order: this allows 4,000 of them at 50 states
 MIN_TRANSIENT_ROWS = 200
+COMPRESSION_INTERVAL = 16  # rows between two reductions of the excess covariance to its numerical rank
 
 
 class Gains(NamedTuple):
@@ -75,7 +76,8 @@ class GainPlanner:
 
     `dynamics` is [A B; C D], and `noise` is [K root; root] for a root of the innovation covariance.
     `start` is the excess covariance at the first sample of a run. Once consecutive complete samples
-    have taken `transient_work` multiplications, any remaining excess is dropped.
+    have taken `transient_work` multiplications, any remaining excess is dropped. So is a source of
+    error that moves no state by more than `state_tolerance`, which needs a basis in which states are comparable.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class GainPlanner:
         start: ExcessCovariance,
         corrections: bool = False,
         transient_work: float = MAX_TRANSIENT_WORK,
+        state_tolerance: float = 0.0,
     ) -> None:
         size, m = noise.shape
         n = size - m
@@ -95,7 +98,9 @@ class GainPlanner:
             effects[:n, size : size + n], effects[-m:, size + n :] = np.eye(n), noise[n:].T
         self._effects, self._output_count = np.ascontiguousarray(effects), m
         self._negligible = np.sqrt((noise * noise).sum(axis=1)) * np.repeat((NEGLIGIBLE_STATE_ERROR, 1e-9), (n, m))
-        self.start, self._max_transient = start, count_transient_rows(size, transient_work)
+        self._negligible[:n] += state_tolerance
+        self._max_transient = count_transient_rows(size, transient_work)
+        self.start = start
 
     @cached_property
     def steady_gains(self) -> Array:
@@ -112,7 +117,7 @@ class GainPlanner:
         are known. At `restarts` (T,) a new run begins.
         """
         gains = self.allocate_gains(len(y), covariances)
-        used = self.fill_gains(gains, excess, np.isnan(y), input_std, restarts)
+        used = self.fill_gains(gains, excess, np.isnan(y, order="C"), input_std, restarts)
         return Gains(gains.indices, gains.matrices[:used], gains.log_dets[:used], gains.covariances[:used])
 
     def allocate_gains(self, length: int, covariances: bool = False) -> Gains:
@@ -154,12 +159,15 @@ def _eliminate_column(work: Array, top: int, stop: int, column: int, floor: floa
         work[scratch, j] = head * work[top, j]
     for i in range(top + 1, stop):
         weight = work[i, column]
-        for j in range(width):
-            work[scratch, j] += weight * work[i, j]
+        if weight:  # a triangular noise root leaves most rows out
+            for j in range(width):
+                work[scratch, j] += weight * work[i, j]
+    scale = 1 / (norm * head)
     for i in range(top, stop):
-        weight = (head if i == top else work[i, column]) / (norm * head)
-        for j in range(width):
-            work[i, j] -= weight * work[scratch, j]
+        weight = scale * (head if i == top else work[i, column])
+        if weight:
+            for j in range(width):
+                work[i, j] -= weight * work[scratch, j]
     if norm > 0:  # a positive pivot makes the whitening the inverse of the Cholesky factor
         for j in range(width):
             work[top, j] = -work[top, j]
@@ -167,14 +175,20 @@ def _eliminate_column(work: Array, top: int, stop: int, column: int, floor: floa
 
 
 @compile_kernel
-def _is_complete(missing: Mask, input_std: Array, t: int) -> bool:
-    complete = True
-    for i in range(missing.shape[1]):
-        complete &= not missing[t, i]
-    if len(input_std):
+def _find_complete_rows(missing: Mask, input_std: Array) -> Mask:
+    """Return (T,) whether a row has every output, and no imputed input."""
+    is_complete = np.empty(len(missing), dtype=np.bool_)
+    for t in range(len(missing)):
+        is_complete[t] = True
+    flat = missing.reshape(missing.size)
+    for index in range(len(flat)):
+        if flat[index]:
+            is_complete[index // missing.shape[1]] = False
+    for t in range(len(input_std)):
         for i in range(input_std.shape[1]):
-            complete &= input_std[t, i] == 0
-    return complete
+            if input_std[t, i] != 0:
+                is_complete[t] = False
+    return is_complete
 
 
 @compile_kernel
@@ -194,6 +208,8 @@ def _plan_gains(
     log_dets: Array,
     covariances: Array,
 ) -> int:
+    """Fill the tables of `Gains` by one square-root array step per time-varying row; return the entries used."""
+    is_complete = _find_complete_rows(missing, input_std)
     n, m, width = factors.shape[1], missing.shape[1], effects.shape[1]
     p, negative = len(effects) - n - m, len(effects)  # the rows of N start at `negative`
     work, weights = np.empty((negative + n + 1, width)), np.empty(m)
@@ -209,7 +225,7 @@ def _plan_gains(
                 # Complete runs all begin with the same gains, so the longest so far serves the shorter ones.
                 stop = t
                 while stop < len(missing) and (stop == t or not restarts[stop]):
-                    if not _is_complete(missing, input_std, stop):
+                    if not is_complete[stop]:
                         break
                     stop += 1
                 if t < stop < len(missing) and restarts[stop]:
@@ -224,7 +240,7 @@ def _plan_gains(
                     for i in range(n):
                         for j in range(n):
                             factors[k, i, j] = start_factors[k, i, j]
-            rank, negative_rank, complete = counts[0], counts[1], _is_complete(missing, input_std, t)
+            rank, negative_rank, complete = counts[0], counts[1], is_complete[t]
             if complete and rank + negative_rank == 0:
                 continue
             indices[t] = entry
@@ -294,10 +310,11 @@ def _plan_gains(
         if t < 0:
             continue
 
-        if stop - pivots > n:
+        # Fast modes soon forget their error, but each row keeps a share of the slowest until the rows are combined.
+        if stop - pivots > n or counts[3] % COMPRESSION_INTERVAL == COMPRESSION_INTERVAL - 1:
             top = pivots
             for j in range(n):
-                top += _eliminate_column(work, top, stop, j, 0.0)
+                top += _eliminate_column(work, top, stop, j, negligible[j] if complete else 0.0)
             stop = top
         constant = complete and abs(log_det - log_dets[0]) < LOG_DET_TOLERANCE
         counts[2] = counts[2] + 1 if constant else 0
@@ -333,24 +350,40 @@ def apply_gains(
     NaN, and `residuals` (T, m), the whitened innovations. The state is 0 at `restarts`.
     """
     n, m, p = len(state), y.shape[1], u.shape[1]
+    last = n + m - 1
+    mean = np.empty(n + m)  # of (x[t+1], y[t])
+    update = np.empty(n + m)  # the correction of x[t+1], then the residuals
     for t in range(len(y)):
         regressors[t, 0] = 1.0
         for i in range(n):
             regressors[t, 1 + i] = 0.0 if restarts[t] else state[i]
         for i in range(p):
             regressors[t, 1 + n + i] = u[t, i]
-        for i in range(m):
-            total = y[t, i]
+        # Four rows at a time share each load. Past the end, the last row repeats.
+        for i0 in range(0, n + m, 4):
+            i1, i2, i3 = min(i0 + 1, last), min(i0 + 2, last), min(i0 + 3, last)
+            sum0 = sum1 = sum2 = sum3 = 0.0
             for j in range(1 + n + p):
-                total -= system[n + i, j] * regressors[t, j]
-            innovations[t, i] = 0.0 if y[t, i] != y[t, i] else total
-        for i in range(n + m):
-            total = 0.0
+                value = regressors[t, j]
+                sum0 += system[i0, j] * value
+                sum1 += system[i1, j] * value
+                sum2 += system[i2, j] * value
+                sum3 += system[i3, j] * value
+            mean[i0], mean[i1], mean[i2], mean[i3] = sum0, sum1, sum2, sum3
+        for i in range(m):
+            innovations[t, i] = 0.0 if y[t, i] != y[t, i] else y[t, i] - mean[n + i]
+        entry = indices[t]
+        for i0 in range(0, n + m, 4):
+            i1, i2, i3 = min(i0 + 1, last), min(i0 + 2, last), min(i0 + 3, last)
+            sum0 = sum1 = sum2 = sum3 = 0.0
             for j in range(m):
-                total += matrices[indices[t], i, j] * innovations[t, j]
-            if i < n:
-                for j in range(1 + n + p):
-                    total += system[i, j] * regressors[t, j]
-                state[i] = total
-            else:
-                residuals[t, i - n] = total
+                value = innovations[t, j]
+                sum0 += matrices[entry, i0, j] * value
+                sum1 += matrices[entry, i1, j] * value
+                sum2 += matrices[entry, i2, j] * value
+                sum3 += matrices[entry, i3, j] * value
+            update[i0], update[i1], update[i2], update[i3] = sum0, sum1, sum2, sum3
+        for i in range(n):
+            state[i] = mean[i] + update[i]
+        for i in range(m):
+            residuals[t, i] = update[n + i]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from latentgym.statespace.delays import get_register_taps
+from latentgym.statespace.delays import get_register_layout
 
 CHUNK_VALUES = 64  # samples x states that one product covers
 
@@ -32,14 +32,17 @@ class TorchFilter(torch.nn.Module):
         super().__init__()
         self._model = model
         for name in ("A", "B", "C", "D", "K", "drift", "u_offset", "y_offset", "initial_mean"):
-            value = torch.tensor(getattr(model.core, name))
+            source = model if name == "u_offset" else model.core  # the offset is per input, and B and D are per tap
+            value = torch.tensor(getattr(source, name))
             if trainable and name.isupper():
                 self.register_parameter(name, torch.nn.Parameter(value))
             else:
                 self.register_buffer(name, value)
 
     def forward(self, u: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        (m, p), delays = self.D.shape, self._model.input_delays
+        m, p = self._model.D.shape
+        taps = self._model.taps
+        has_delays = taps.lags.any()
         if y.ndim != 3 or y.shape[2] != m or u.shape != (*y.shape[:2], p) or not y.numel():
             raise ValueError(
                 f"u and y must have shapes (batch, T, {p}) and (batch, T, {m}), not {u.shape} and {y.shape}."
@@ -48,10 +51,8 @@ class TorchFilter(torch.nn.Module):
         if u.sum().isnan():
             raise ValueError("u holds NaN; the torch filter takes missing values only in y.")
         missing = y.isnan() if y.sum().isnan() else None
-        y, delayed = (
-            y if missing is None else y.masked_fill(missing, 0.0),
-            _delay(u, np.arange(p), delays) if delays.any() else u,
-        )
+        y = y if missing is None else y.masked_fill(missing, 0.0)
+        delayed = _delay(u, *taps) if has_delays else u
         departures = self._plan_departures(y.shape[1], missing)
         head = departures.shape[1]
         F, drive = self.A - self.K @ self.C, y @ self.K.T + delayed @ (self.B - self.K @ self.D).T + self.drift
@@ -61,7 +62,7 @@ class TorchFilter(torch.nn.Module):
             states.append(state[:, None])
             state = state @ F.T + step + (departure * (measured - state @ self.C.T)[:, None]).sum(2)
         result = torch.cat([*states, _propagate(F, rest, state)], 1)
-        return torch.cat([result, _delay(u, *get_register_taps(delays))], 2) if delays.any() else result
+        return torch.cat([result, _delay(u, *get_register_layout(taps))], 2) if has_delays else result
 
     def _plan_departures(self, length: int, missing: torch.Tensor | None) -> torch.Tensor:
         """Return gain - K up to the last sample where it is not zero: (batch or 1, steps, n, m)."""

@@ -8,7 +8,7 @@ from scipy.linalg import eig
 
 from latentgym.core.recursion import iterate_chunks, propagate_batch, propagate_state
 from latentgym.core.validation import Array, Mask
-from latentgym.statespace.delays import shift_inputs
+from latentgym.statespace.delays import Taps
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.modes import find_undriven_modes
 
@@ -47,7 +47,8 @@ class ModelError:
     """Dynamics beyond the model's order, as a further term in its innovation.
 
     With s the past (u, y) through a first-order lag at each of the `poles`, that term is
-    `to_outputs @ (mean + root @ Z).T @ s`, where Z is standard normal.
+    `to_outputs @ (mean + root @ Z).T @ s`, where Z is standard normal. Here u is the p inputs of the model's core,
+    one per tap.
     """
 
     poles: Array  # (J,)
@@ -61,6 +62,8 @@ class ModelUncertainty:
     """The error of [drift A B K; y_offset C D 0] of a model's core is `(left * (root @ z)) @ right.T`, z ~ N(0, I).
 
     `alternative` is a competing model, such as that of the next order, which is right with `alternative_weight`.
+    It has the same taps as the model. Here n and p count the states and the inputs of the core, which has one input
+    per tap.
     """
 
     left: Array  # (n + m, k)
@@ -77,7 +80,7 @@ class ModelUncertainty:
 
 
 def make_exact_uncertainty(model: InnovationModel) -> ModelUncertainty:
-    n, (m, p) = model.core.order, model.D.shape
+    n, (m, p) = model.core.order, model.core.D.shape
     return ModelUncertainty(np.zeros((n + m, 1)), np.zeros((1 + n + p + m, 1)), np.zeros((1, 1)))
 
 
@@ -91,7 +94,7 @@ def perturb_model(model: InnovationModel, uncertainty: ModelUncertainty, noise: 
         core, A=core.A + A, B=core.B + B, C=core.C + C, D=core.D + D * core.D.any(axis=0), K=core.K + K,
         drift=core.drift + drift[:, 0], y_offset=core.y_offset + offset[:, 0],
     )  # fmt: skip
-    return moved.with_input_delays(model.input_delays)
+    return model.with_core(moved)
 
 
 def sample_models(
@@ -108,9 +111,7 @@ def sample_models(
 
 def compute_step_response(model: InnovationModel, uncertainty: ModelUncertainty, steps: int) -> Estimate:
     mean = model.impulse_response(steps).cumsum(axis=0)
-    variance = _compute_response_variance(model.core, uncertainty, np.ones(steps))
-    variance = shift_inputs(variance.reshape(steps, -1), np.tile(model.input_delays, len(model.C)), fill_value=0.0)
-    variance = variance.reshape(mean.shape)
+    variance = _compute_response_variance(model.core, model.taps, uncertainty, np.ones(steps))
     if other := uncertainty.alternative:
         variance = (
             variance + uncertainty.alternative_weight * (other.impulse_response(steps).cumsum(axis=0) - mean) ** 2
@@ -143,7 +144,7 @@ def compute_poles(model: InnovationModel, uncertainty: ModelUncertainty) -> Esti
 def compute_dc_gain(model: InnovationModel, uncertainty: ModelUncertainty) -> DcGain:
     core, poles = model.core, compute_poles(model, uncertainty)
     means, errors = _compute_transfer_errors(model, uncertainty, np.array([REST_POINT]))
-    gain = DcGain(means[0], np.linalg.norm(errors[0], axis=-1), np.zeros(core.D.shape, dtype=bool))
+    gain = DcGain(means[0], np.linalg.norm(errors[0], axis=-1), np.zeros(model.D.shape, dtype=bool))
     undriven = find_undriven_modes(core.A, core.B)[0]
     is_driven = np.abs(poles.mean[:, None] - undriven).min(axis=1, initial=1) > 1e-12
     distances = np.abs(1 - poles.mean)
@@ -153,10 +154,13 @@ def compute_dc_gain(model: InnovationModel, uncertainty: ModelUncertainty) -> Dc
     # Once the other modes have settled, an integrator's impulse response is its slope.
     radius = np.abs(poles.mean[is_driven & ~may_integrate]).max(initial=0.1).clip(0.1, 1 - 1e-9)
     steps = int(min(core.order + 2 - 10 / np.log(radius), MAX_SETTLING_STEPS))
-    impulse = core.impulse_response(steps)
-    slope_std = np.sqrt(_compute_response_variance(core, uncertainty, np.eye(1, steps)[0])[-1])
+    # The lags between an input's taps stay: if their slopes cancel, those lags decide the gain.
+    undelayed = model.with_input_delays(0)
+    steps += int(undelayed.taps.lags.max())
+    impulse = undelayed.impulse_response(steps)
+    slope_std = np.sqrt(_compute_response_variance(core, undelayed.taps, uncertainty, np.eye(1, steps)[0])[-1])
     is_slope = np.abs(impulse[-1]) > 3 * slope_std + 2e-4 * np.abs(impulse).max(axis=0)
-    settled_std = np.sqrt(_compute_response_variance(core, uncertainty, np.ones(steps))[-1])
+    settled_std = np.sqrt(_compute_response_variance(core, undelayed.taps, uncertainty, np.ones(steps))[-1])
     dt = model.dt or 1.0
     return DcGain(
         np.where(is_slope, impulse[-1] / dt, impulse.sum(axis=0)),
@@ -168,7 +172,10 @@ def compute_dc_gain(model: InnovationModel, uncertainty: ModelUncertainty) -> Dc
 def _compute_transfer_errors(
     model: InnovationModel, uncertainty: ModelUncertainty, points: Array
 ) -> tuple[Array, Array]:
-    """Return the core's transfer matrix at `points`, (len, m, p), and its independent errors, (len, m, p, k + 1)."""
+    """Return the transfer matrix without `input_delays` at `points`, (len, m, p), and its independent errors.
+
+    The errors are (len, m, p, k + 1). Those of an input's taps are correlated, so they are summed with their signs.
+    """
     core, other = model.core, uncertainty.alternative.core if uncertainty.alternative else model.core
     n, m = core.order, len(core.C)
 
@@ -182,21 +189,31 @@ def _compute_transfer_errors(
     from_inputs = states.mT @ uncertainty.right[1 : 1 + n] + uncertainty.right[1 + n : -m]
     errors = (to_outputs[:, :, None] * from_inputs[:, None]) @ uncertainty.root
     disagreement = other.C @ (compute_resolvents(other) @ other.B) + other.D - mean
-    return mean, np.concatenate([errors, uncertainty.alternative_weight**0.5 * disagreement[..., None]], axis=-1)
+    errors = np.concatenate([errors, uncertainty.alternative_weight**0.5 * disagreement[..., None]], axis=-1)
+    taps = model.taps.with_delays(0)
+    if not taps.lags.any():
+        return mean, errors
+    return taps.combine_responses(mean, points), taps.combine_responses(errors, points)
 
 
-def _compute_response_variance(core: InnovationModel, uncertainty: ModelUncertainty, signal: Array) -> Array:
-    """Return the variance (steps, m, p) of the response to `signal` (steps,) on each input."""
-    n, (m, p), k = core.order, core.D.shape, len(uncertainty.root)
-    variance, A = np.empty((len(signal), m, p)), np.array(core.A, order="C")
-    for channel in range(p):
-        states = np.outer(signal, core.B[:, channel])
+def _compute_response_variance(
+    core: InnovationModel, taps: Taps, uncertainty: ModelUncertainty, signal: Array
+) -> Array:
+    """Return the variance (steps, m, p) of the response to `signal` (steps,) on each input, through all its taps."""
+    n, m, k = core.order, len(core.C), len(uncertainty.root)
+    A = np.array(core.A, order="C")
+    from_states = uncertainty.right[1 : 1 + n]
+    from_taps = uncertainty.right[1 + n : -m]
+    tap_signals = taps.read_signals(np.tile(signal[:, None], taps.input_count), fill_value=0.0)
+    variance = np.empty((len(signal), m, taps.input_count))
+    for channel in range(taps.input_count):
+        is_driven = taps.channels == channel
+        inputs = tap_signals[:, is_driven]
+        states = inputs @ core.B[:, is_driven].T
         propagate_state(A, states, np.zeros(n))
         carried = np.zeros((1, n, k))
         for rows in iterate_chunks(len(signal), n * k):
-            drive = states[rows] @ uncertainty.right[1 : 1 + n] + np.outer(
-                signal[rows], uncertainty.right[1 + n + channel]
-            )
+            drive = states[rows] @ from_states + inputs[rows] @ from_taps[is_driven]
             changes = np.concatenate([carried, uncertainty.left[:n] * drive[:, None]])
             propagate_batch(A, changes)
             jacobian, carried = core.C @ changes[:-1] + uncertainty.left[n:] * drive[:, None], changes[-1:]

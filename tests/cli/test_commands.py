@@ -213,3 +213,63 @@ def test_holdout_and_precision(run, tmp_path):
         assert "first 300 samples" in run(f"{command} log.csv --inputs Q1 --outputs T1 --holdout 0.5")
     run("export model.npz -o filter.c --precision float")
     assert "double" not in (tmp_path / "filter.c").read_text()
+
+
+@pytest.mark.parametrize("method", ["state-space", "box-jenkins", "arx"])
+def test_fit_takes_a_method(run, method):
+    assert method in run(f"fit log.csv --inputs Q1 --outputs T1 -o model.npz --method {method}")
+    assert lg.load("model.npz").candidates_["method"].tolist() == [method]
+
+
+@pytest.mark.parametrize(
+    ("options", "delays", "gain_signs"),
+    [
+        ("--delays 0,2.5;?,None --gain-signs +,0;-1,?", [[0, 2.5], [None, None]], [[1, 0], [-1, None]]),
+        ("--delays 0,? --gain-signs ?,0", [0, None], [None, 0]),
+    ],
+)
+def test_fit_takes_a_table_or_one_row_of_delays_and_gain_signs(run, options, delays, gain_signs):
+    log = pd.read_csv("log.csv")
+    other_input, other_output = simulate_first_order(600, seed=1)
+    log.assign(Q2=other_input, T2=other_output - log["T1"]).to_csv("pairs.csv", index=False)
+    run(f"fit pairs.csv --inputs Q1,Q2 --outputs T1,T2 -o model.npz {options}")
+    estimator = lg.load("model.npz")
+    assert (estimator.delays, estimator.gain_signs) == (delays, gain_signs)
+    gains = estimator.compute_dc_gain().mean
+    assert gains[0].tolist() == [pytest.approx(2, abs=0.01), 0]
+
+
+def test_compare_passes_the_method_and_the_pair_options_on(run):
+    command = "compare log.csv --inputs Q1 --outputs T1 -e learned-kalman --json"
+    sizes = [
+        json.loads(run(f"{command} --order 1 {options}"))["table"][0]["state_size"]
+        for options in ("--method arx --gain-signs +", "--method arx --delays 4")
+    ]
+    assert sizes == [1, 5]
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("--method arks", "method.*arx"),
+        ("--delays long", "--delays takes a number.*'long'"),
+        ("--delays +", "--delays takes a number"),
+        ("--delays 1;", "--delays takes a number"),
+        ("--delays -1", "delays must be from 0"),
+        ("--delays 1,2", r"delays has shape \(2,\)"),
+        ("--delays 1,2;3", "delays must have a row"),
+        ("--gain-signs up", "--gain-signs takes .*'up'"),
+        ("--gain-signs 2", "gain_signs must be 1, -1, 0"),
+        ("--gain-signs +;-", r"gain_signs has shape \(2, 1\)"),
+    ],
+)
+def test_a_bad_method_or_pair_option_exits_with_its_cause(run, option, cause):
+    with pytest.raises(SystemExit, match=cause):
+        run(f"fit log.csv --inputs Q1 --outputs T1 {option}")
+
+
+def test_compare_reports_a_bad_pair_option(run):
+    command = "compare log.csv --inputs Q1 --outputs T1"
+    assert "learned-kalman: delays has shape (2,)" in run(f"{command} --delays 1,2")
+    with pytest.raises(SystemExit, match="--gain-signs takes"):
+        run(f"{command} --gain-signs up")

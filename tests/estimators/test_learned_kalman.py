@@ -146,7 +146,8 @@ def test_the_automatic_fit_beats_the_true_order_on_short_wide_records():
         automatic = lg.LearnedKalman().fit(train)
         assert np.abs(automatic.model_.poles).max() <= 1
         ratios.append(
-            compute_excess(automatic, system, test) / compute_excess(lg.LearnedKalman(6).fit(train), system, test)
+            compute_excess(automatic, system, test)
+            / compute_excess(lg.LearnedKalman(6, method="state-space").fit(train), system, test)
         )
     assert np.median(ratios) < 0.7
 
@@ -159,7 +160,7 @@ def test_a_regularised_fit_ignores_units_offsets_and_channel_order():
 
     first, second = (lg.LearnedKalman().fit(relabel(train, offset)) for offset in (7.0, -300.0))
     plain = lg.LearnedKalman(intercept=True).fit(train)
-    assert plain.diagnostics_.model_class == "regularised ARX"
+    assert plain.diagnostics_.method == "arx"
     for estimator, offset in ((first, 7.0), (second, -300.0)):
         restored = 1e4 * (estimator.predict(relabel(test, offset)) - offset)[:, ::-1]
         np.testing.assert_allclose(restored[50:], plain.predict(test)[50:], atol=1e-3)

@@ -5,45 +5,38 @@ import pytest
 from plants import make_random_env, make_statsmodels_filter
 
 import latentgym as lg
-from latentgym.identification.budget import WorkBudget
 from latentgym.identification.data.moments import compute_lagged_moments
 from latentgym.identification.data.preprocessing import preprocess_data
 from latentgym.identification.data.structure import select_structure
 from latentgym.identification.likelihood.directions import make_directions
 from latentgym.identification.likelihood.moment_objective import MomentObjective
 from latentgym.identification.likelihood.optimizer import Status, minimize_prediction_error
-from latentgym.identification.likelihood.realization import Realization, normalize_basis
+from latentgym.identification.likelihood.realization import Realization, assemble_realization, normalize_basis
 from latentgym.identification.likelihood.sample_objective import SampleObjective
-from latentgym.identification.state_space.subspace import (
-    compute_encoder,
-    compute_predictor_hankel,
-    compute_state_moments,
-    compute_subspace_model,
-)
+from latentgym.identification.likelihood.work_limit import WorkLimit
+from latentgym.identification.state_space.subspace import compute_encoder, compute_state_moments, compute_subspace_model
+
+
+def make_subspace_model(run, order, history=None):
+    dataset = preprocess_data([run]).dataset
+    structure = select_structure(dataset, np.arange(dataset.p) == 0, history=history)
+    return compute_subspace_model(compute_state_moments(structure, compute_encoder(structure).matrix), order)
 
 
 def make_problem(seed, output_gaps=0.0, input_gaps=0.0, run_count=1, steps=900):
     """A dataset, and an order-3 model of it that is not at the optimum."""
-    rng, run = (
-        np.random.default_rng(seed),
-        lg.collect(make_random_env(spectral_radius=0.9, system_seed=seed), steps, seed),
-    )
+    rng = np.random.default_rng(seed)
+    run = lg.collect(make_random_env(spectral_radius=0.9, system_seed=seed), steps, seed)
     run = lg.Trajectory(run.u + 2, run.y + 0.3 * run.u[:, :1] - 7)
-    structure = select_structure(preprocess_data([run]).dataset, history=4)
-    encoder = compute_encoder(compute_predictor_hankel(structure))
-    model = compute_subspace_model(compute_state_moments(structure, encoder.matrix), 3)
-    run.y[rng.random(run.y.shape) < output_gaps], run.u[rng.random(run.u.shape) < input_gaps] = np.nan, np.nan
+    model = make_subspace_model(run, order=3, history=4)
+    run.y[rng.random(run.y.shape) < output_gaps] = np.nan
+    run.u[rng.random(run.u.shape) < input_gaps] = np.nan
     length = steps // run_count
     return preprocess_data([run[start : start + length] for start in range(0, steps, length)]).dataset, model
 
 
 def make_objective(dataset, kind):
-    budget = WorkBudget(len(dataset))
-    return (
-        MomentObjective(compute_lagged_moments(dataset, 30), budget)
-        if kind == "moments"
-        else SampleObjective(dataset, 6, budget)
-    )
+    return MomentObjective(compute_lagged_moments(dataset, 30)) if kind == "moments" else SampleObjective(dataset, 6)
 
 
 def differentiate(objective, directions, size):
@@ -77,7 +70,7 @@ def test_likelihood_matches_statsmodels(seed, output_gaps, run_count):
 def test_the_moments_give_the_cost_of_the_samples():
     dataset, model = make_problem(0)
     on_moments = make_objective(dataset, "moments").evaluate(model)
-    on_samples = SampleObjective(dataset, 30, WorkBudget(1)).evaluate(model)
+    on_samples = SampleObjective(dataset, 30).evaluate(model)
     assert on_moments.cost == pytest.approx(on_samples.cost, abs=1e-3)
 
 
@@ -100,6 +93,21 @@ def test_gradient_matches_finite_differences(seed, kind, settings):
     assert np.linalg.norm(objective.linearize(directions).gradient - expected) < 1e-4 * np.linalg.norm(expected)
 
 
+def test_the_gradient_stays_right_for_an_unstable_plant_with_a_slow_predictor():
+    rng = np.random.default_rng(0)
+    A = np.array([[1.3, 0.4, 0.0], [-0.4, 1.3, 0.0], [0.0, 0.0, 0.9]])
+    F = np.diag([0.995, 0.5, 0.3])
+    C = rng.standard_normal((3, 3))
+    noise = np.vstack([(A - F) @ np.linalg.inv(C), np.eye(3)])
+    model = assemble_realization(A, np.ones((3, 1)), C, np.zeros((3, 1)), noise, np.array([False]), None)
+    dataset = preprocess_data([lg.Trajectory(rng.standard_normal(900), rng.standard_normal((900, 3)))]).dataset
+    objective = make_objective(dataset, "samples")
+    start = objective.evaluate(objective.evaluate(model).model)
+    directions = make_directions(start.model, start.sample, objective.has_free_covariance)
+    expected = differentiate(objective, directions, 1e-6)[0]
+    assert np.linalg.norm(objective.linearize(directions).gradient - expected) < 1e-3 * np.linalg.norm(expected)
+
+
 def test_box_jenkins_gradient_matches_finite_differences():
     dataset, joint = make_problem(0)
     matrix = joint.matrix.copy()
@@ -116,10 +124,7 @@ def test_box_jenkins_gradient_matches_finite_differences():
 @pytest.mark.parametrize(("kind", "output_gaps"), [("moments", 0.0), ("samples", 0.0), ("samples", 0.3)])
 def test_information_is_the_curvature_at_the_optimum(kind, output_gaps):
     run = lg.collect(make_random_env(states=2, inputs=1, outputs=2, spectral_radius=0.8), 4000)
-    structure = select_structure(preprocess_data([run]).dataset)
-    model = compute_subspace_model(
-        compute_state_moments(structure, compute_encoder(compute_predictor_hankel(structure)).matrix), 2
-    )
+    model = make_subspace_model(run, order=2)
     run = replace(run, y=np.where(np.random.default_rng(0).random(run.y.shape) < output_gaps, np.nan, run.y))
     objective = make_objective(preprocess_data([run]).dataset, kind)
     fit = minimize_prediction_error(objective, objective.evaluate(model))
@@ -138,21 +143,4 @@ def test_status_is_converged_only_at_the_optimum():
     fit = minimize_prediction_error(objective, far)
     assert fit.status == Status.CONVERGED
     assert minimize_prediction_error(objective, fit.evaluation).cost > fit.cost - 0.5
-    objective.budget.remaining = 0
-    assert minimize_prediction_error(objective, far).status == Status.WORK_LIMIT
-
-
-@pytest.mark.parametrize("noise", [1.0, 0.0], ids=["direct", "prewhitened"])
-def test_moments_equal_the_gram_matrix_of_all_complete_windows(noise):
-    run = lg.collect(make_random_env(process_noise=noise, sensor_noise=noise), 700)
-    run.y[[100, 104, 600], 1] = np.nan
-    dataset = preprocess_data([run[:300], run[300:303], run[303:]]).dataset
-    rows = [
-        np.r_[1, dataset.signals[t - 5 : t][::-1].ravel(), dataset.signals[t]]
-        for start, stop in zip(dataset.run_starts, dataset.run_stops, strict=True)
-        for t in range(start + 5, stop)
-    ]
-    rows = np.array(rows)[~np.isnan(rows).any(axis=1)]
-    moments = compute_lagged_moments(dataset, 5)
-    assert moments.count == len(rows)
-    np.testing.assert_allclose(moments.factor.T @ moments.factor, rows.T @ rows, atol=1e-6)
+    assert minimize_prediction_error(objective, far, work_limit=WorkLimit(1)).status == Status.WORK_LIMIT

@@ -13,9 +13,7 @@ from latentgym.core.runtime import import_optional, limit_blas_threads
 from latentgym.core.validation import Array, as_count, as_positive, as_vector
 from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.estimators.base import Estimator, Tracker, accept_runs
-from latentgym.identification.data.dataset import fill_ranges
-from latentgym.identification.data.preprocessing import preprocess_data
-from latentgym.identification.state_space.hidden_dynamics import fit_hidden_dynamics
+from latentgym.identification import FitOptions, fill_ranges, fit_hidden_dynamics, prepare_data
 from latentgym.statespace.missing_inputs import find_last_observed
 lazy from latentgym.estimators.sequence import networks, serialization, training
 
@@ -60,7 +58,10 @@ class SequenceEstimator(Estimator):
     @limit_blas_threads
     def fit(self, data: Trajectory | list[Trajectory]) -> Self:
         import_optional("torch", "torch")
-        runs, (dataset, transform, _, _) = as_runs(data), preprocess_data(as_runs(data))
+        runs = as_runs(data)
+        # The module reads the past itself, dead time included, and never sees the current input.
+        prepared = prepare_data(runs, FitOptions(history=1, feedthrough=False, intercept=True, delays=0))
+        transform = prepared.transform
         context, horizon = (as_count(getattr(self, name), name, maximum=MAX_HISTORY) for name in ("context", "horizon"))
         settings = as_count(self.iterations, "iterations"), as_count(self.batch_size, "batch_size")
         self.mean_, self.scale_, p = (
@@ -93,7 +94,7 @@ class SequenceEstimator(Estimator):
                 for column, observed in zip(y.T, ~np.isnan(y).T, strict=True)
             ]
         )
-        self.model_ = fit_hidden_dynamics(dataset, transform, states, targets[starts + context - 1])
+        self.model_ = fit_hidden_dynamics(prepared, states, targets[starts + context - 1])
         return self
 
     @property

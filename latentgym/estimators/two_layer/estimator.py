@@ -1,7 +1,7 @@
 """The paper's estimator, and its untrained floor."""
 
 from dataclasses import fields
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 lazy import torch
@@ -9,7 +9,7 @@ lazy import torch
 from latentgym.core.limits import MAX_HISTORY, MAX_ORDER
 from latentgym.core.linalg import solve_least_squares
 from latentgym.core.runtime import limit_blas_threads
-from latentgym.core.validation import Array, Indices, as_choice, as_size
+from latentgym.core.validation import Array, as_choice, as_size
 from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.estimators.ambiguity import describe_undecided_inputs
 from latentgym.estimators.analysis import ModelEstimator
@@ -19,29 +19,17 @@ from latentgym.estimators.two_layer import adam
 from latentgym.estimators.two_layer.exact import make_regression
 from latentgym.estimators.two_layer.sizes import choose_sizes
 from latentgym.estimators.two_layer.tracker import WindowTracker
-from latentgym.identification.budget import WorkBudget
-from latentgym.identification.candidates import Candidate
-from latentgym.identification.data.dataset import ChannelTransform, Dataset
-from latentgym.identification.data.moments import compute_lagged_moments
-from latentgym.identification.data.preprocessing import preprocess_data
-from latentgym.identification.data.structure import ModelStructure, select_structure
-from latentgym.identification.likelihood.optimizer import FitResult
-from latentgym.identification.options import FitOptions
-from latentgym.identification.pipeline import finalize_candidate, identify
-from latentgym.identification.state_space.order_search import Selection, make_search_objective
-from latentgym.identification.state_space.subspace import (
+from latentgym.identification import (
+    FitOptions,
+    ModelStructure,
+    PreparedData,
+    compute_lagged_moments,
     compute_predictor_hankel,
-    compute_state_moments,
-    compute_subspace_model,
+    fit_encoder_dynamics,
+    prepare_data,
+    select_structure,
 )
 from latentgym.statespace.window_filter import WindowFilter, get_paper_order
-
-
-class _TrainingData(NamedTuple):
-    dataset: Dataset
-    transform: ChannelTransform
-    structure: ModelStructure
-    delays: Indices
 
 
 class TwoLayerAR(ModelEstimator):
@@ -123,12 +111,13 @@ class TwoLayerAR(ModelEstimator):
     @limit_blas_threads
     def fit(self, data: Trajectory | list[Trajectory]) -> Self:
         runs, options = as_runs(data), self._validate_settings(len(as_runs(data)[0].output_names))
-        training = dataset, transform, structure, delays = self._prepare_data(runs, options)
+        training, structure = self._prepare_data(runs, options)
+        dataset, transform = training.delayed_dataset, training.transform
         history, p, m = structure.history, len(transform.input_names), len(transform.output_names)
         # With feedthrough the targets are y - D u, as the network cannot see the current input.
         D = (
             compute_predictor_hankel(structure).feedthrough
-            if structure.coupling.feedthrough.any()
+            if structure.feedthrough.any()
             else np.zeros((dataset.m, dataset.p))
         )
         to_targets = transform.to_user[p:, dataset.p :] @ np.hstack([-D, np.eye(dataset.m)])
@@ -156,12 +145,7 @@ class TwoLayerAR(ModelEstimator):
         targets = means[history:, p:] - (means[history:, :p] - center[:p]) @ direct.T
         bias = (targets.ravel() - G2 @ hidden_mean) * self.intercept
 
-        objective = make_search_objective(dataset, structure, hidden, WorkBudget(dataset.signals.size))
-        fit = FitResult(objective.evaluate(compute_subspace_model(compute_state_moments(structure, encoder), hidden)))
-        candidate = Candidate(
-            dataset, dataset, delays, structure, Selection(objective, fit, {}, losses), objective, fit
-        )
-        result = finalize_candidate(options, candidate, transform)
+        result = fit_encoder_dynamics(training, structure, encoder)
 
         self.G1_, self.G2_, self.bias_ = np.ascontiguousarray(G1), np.ascontiguousarray(G2), bias
         self.history_, self.horizon_, self.hidden_ = history, horizon, hidden
@@ -171,7 +155,7 @@ class TwoLayerAR(ModelEstimator):
             np.ascontiguousarray(G1[:, np.argsort(order)]), center, np.column_stack([G2[:m], direct, bias[:m]]),
             self.model_.innovation_cov, self.model_.input_delays, self.model_.input_std, self.model_.input_correlation,
         )  # fmt: skip
-        self.notes_ = [*describe_undecided_inputs(runs, options, structure.coupling, transform), *result.notes]
+        self.notes_ = [*describe_undecided_inputs(runs, options, training), *result.notes]
         return self
 
     def _validate_settings(self, output_count: int) -> FitOptions:
@@ -183,45 +167,34 @@ class TwoLayerAR(ModelEstimator):
                 "that many targets, so it leaves further units undetermined. Lengthen the horizon, or use "
                 'solver="adam", whose spare units keep what is left of their random start.'
             )
-        return FitOptions(history=self.history, intercept=None if self.intercept else False)
+        # A given history defines z, so it leaves no dead time to choose.
+        delays = None if self.history is None else 0
+        return FitOptions(history=self.history, intercept=None if self.intercept else False, delays=delays)
 
-    def _prepare_data(self, runs: list[Trajectory], options: FitOptions) -> _TrainingData:
-        """A given history defines z, so it leaves no dead time to choose."""
-        history, collinear = options.history, ()
-        if history is None:
-            result = identify(runs, options)
-            dataset, structure, delays = result.candidate.dataset, result.candidate.structure, result.candidate.delays
-            if structure.history * dataset.m < (self.hidden or 0):
-                history, feedthrough = -(-(self.hidden or 0) // dataset.m), structure.coupling.feedthrough
-                structure = select_structure(dataset, history, feedthrough, options.intercept)
-            return _TrainingData(dataset, result.transform, structure, delays)
-        while True:
-            dataset, transform, _, _ = preprocess_data(runs, collinear_inputs=collinear)
-            lags = max(history + (self.horizon or 1) - 1, 1)
-            dataset.require_windows(lags + 1, (history + 1) * (dataset.p + dataset.m) + 2)
-            moments = compute_lagged_moments(dataset, lags) if self.horizon and self.horizon > 1 else None
-            allowed = np.full(dataset.p, not all(run.strictly_proper for run in runs))
-            structure = select_structure(dataset, history, None, options.intercept, 1, moments, allowed)
-            if collinear or not (collinear := structure.collinear_inputs):  # type: ignore[assignment]
-                return _TrainingData(dataset, transform, structure, np.zeros(dataset.p, dtype=np.int64))
+    def _prepare_data(self, runs: list[Trajectory], options: FitOptions) -> tuple[PreparedData, ModelStructure]:
+        """Return the data, and their one-step regression on the network's history."""
+        data = prepare_data(runs, options, min_lags=(self.history or 0) + (self.horizon or 1) - 1)
+        dataset, constraints = data.delayed_dataset, data.constraints
+        min_history = -(-(self.hidden or 1) // dataset.m)
+        return data, select_structure(dataset, constraints.feedthrough, constraints.origin, self.history, min_history)
 
     def _needs_determined_units(self) -> bool:
         return self.solver == "exact"
 
     def _train_weights(
-        self, G1: Array, G2: Array, training: _TrainingData, direct: Array, sizes: tuple[int, int, int]
+        self, G1: Array, G2: Array, training: PreparedData, direct: Array, sizes: tuple[int, int, int]
     ) -> tuple[Array, Array | None]:
         """Return the weights to keep, given the optimal ones. None for G2 asks for the best one for that G1."""
         if self.solver == "exact":
             return G1, G2
         (history, horizon, hidden), (m, p), transform = sizes, direct.shape, training.transform
-        signals = training.dataset.signals @ transform.to_user.T + (0.0 if self.intercept else transform.mean)
+        signals = training.delayed_dataset.signals @ transform.to_user.T + (0.0 if self.intercept else transform.mean)
         targets = signals[:, p:] - signals[:, :p] @ direct.T
         config = adam.AdamConfig(**{field.name: getattr(self, field.name) for field in fields(adam.AdamConfig)})
         return adam.train_network(
             adam.Gather(signals, get_paper_order(history, p, m)),
             adam.Gather(targets[history:], np.arange(horizon * m)),
-            training.dataset.find_window_starts(history + horizon), hidden, config, self.seed,
+            training.delayed_dataset.find_window_starts(history + horizon), hidden, config, self.seed,
         )  # fmt: skip
 
     def online(self) -> WindowTracker:
@@ -271,6 +244,6 @@ class UntrainedAR(TwoLayerAR):
         return False
 
     def _train_weights(
-        self, G1: Array, G2: Array, training: _TrainingData, direct: Array, sizes: tuple[int, int, int]
+        self, G1: Array, G2: Array, training: PreparedData, direct: Array, sizes: tuple[int, int, int]
     ) -> tuple[Array, Array | None]:
         return adam.draw_kaiming_uniform(sizes[2], G1.shape[1], np.random.default_rng(self.seed)), None

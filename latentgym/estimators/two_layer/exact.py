@@ -6,7 +6,7 @@ import numpy as np
 
 from latentgym.core.linalg import compute_triangular_factor, solve_upper
 from latentgym.core.validation import Array
-from latentgym.identification.data.moments import LaggedMoments
+from latentgym.identification import LaggedMoments
 
 
 class Optimum(NamedTuple):

@@ -6,16 +6,15 @@ from math import log
 from latentgym.core.riccati import NotStabilisableError
 from latentgym.core.validation import Array
 from latentgym.estimators.two_layer.exact import make_regression
-from latentgym.identification.budget import WorkBudget
-from latentgym.identification.data.dataset import Dataset
-from latentgym.identification.data.moments import compute_lagged_moments
-from latentgym.identification.data.structure import ModelStructure
-from latentgym.identification.state_space.order_search import make_search_objective, scan_orders
-from latentgym.identification.state_space.subspace import (
+from latentgym.identification import (
+    Dataset,
+    ModelStructure,
     compute_encoder,
-    compute_predictor_hankel,
+    compute_lagged_moments,
     compute_state_moments,
     compute_subspace_model,
+    make_search_objective,
+    scan_orders,
 )
 
 HORIZONS = (1, 2, 3, 5, 8, 13, 21, 34, 55)
@@ -35,7 +34,7 @@ def choose_sizes(
     The training loss cannot choose: at the optimum it never rises with the width.
     """
     history, m = structure.history, dataset.m
-    guess = hidden or compute_encoder(compute_predictor_hankel(structure)).significant_order
+    guess = hidden or compute_encoder(structure).significant_order
     max_width = hidden or guess + SPARE_UNITS
     horizons = [horizon or -(-(hidden or 1) // m)]
     if horizon is None:
@@ -46,7 +45,7 @@ def choose_sizes(
     moments = structure.moments
     if moments.lags < history + horizons[-1] - 1:
         moments = compute_lagged_moments(dataset, history + horizons[-1] - 1)
-    objective = make_search_objective(dataset, structure, hidden, WorkBudget(dataset.signals.size))
+    objective = make_search_objective(dataset, structure, hidden)
     # Unweighted targets make the units noisy, so spare ones gain more than AIC allows for: hence the BIC.
     unit_penalty = (2 * m + dataset.p) * log(objective.count)
     scores = {(horizons[0], hidden or 1): float("inf")}

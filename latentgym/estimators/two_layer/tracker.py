@@ -7,6 +7,7 @@ import numpy as np
 
 from latentgym.core.validation import Array, as_vector
 from latentgym.estimators.base import Tracker
+from latentgym.statespace.delays import Taps
 from latentgym.statespace.missing_inputs import InputBuffer
 from latentgym.statespace.window_filter import WindowFilter
 
@@ -22,7 +23,8 @@ class WindowTracker(Tracker):
     def reset(self) -> Array:
         network = self._network
         self._window, self._state = np.zeros(network.encoder.shape[1]), np.zeros(len(network.encoder))
-        self._inputs = InputBuffer(network.input_std, network.input_correlation, network.input_delays)
+        taps = Taps.from_delays(network.input_delays)
+        self._inputs = InputBuffer(network.input_std, network.input_correlation, taps)
         self._is_buffer_stale = False  # complete samples bypass the buffer
         self._y: Array | None = None
         return self.state

@@ -1,24 +1,29 @@
 """Standardised training data, and the transform back to the user's channels."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from latentgym.core.linalg import compute_triangular_factor, solve_least_squares
+from latentgym.core.linalg import compute_ridge_factor, compute_triangular_factor
 from latentgym.core.recursion import view_windows
 from latentgym.core.validation import Array, Indices, Mask
-from latentgym.data.channels import make_default_names
-from latentgym.statespace.delays import shift_inputs
+from latentgym.statespace.delays import Taps, shift_inputs
 
+MAX_STEP_TEST_CHANGES = 5
 RELATIVE_RESOLUTION = 1e-6  # variation below this share of a channel's innovation counts as rounding
-MAX_SHORT_WINDOWS = 2000  # enough rows to whiten the signals approximately
+MAX_SHORT_WINDOWS = 600  # enough rows to whiten the signals approximately
 
 
 def find_true_ranges(mask: Mask, breaks: Mask | None = None) -> tuple[Indices, Indices]:
     """Return the starts and stops of the runs of True in `mask`. A run also ends before each of `breaks`."""
-    continues = mask[1:] & mask[:-1] if breaks is None else mask[1:] & mask[:-1] & ~breaks[1:]
-    return np.flatnonzero(mask & ~np.append(False, continues)), np.flatnonzero(mask & ~np.append(continues, False)) + 1
+    continues = mask[1:] & mask[:-1]
+    if breaks is not None:
+        continues &= ~breaks[1:]
+    starts = np.flatnonzero(mask & ~np.append(False, continues))
+    stops = np.flatnonzero(mask & ~np.append(continues, False)) + 1
+    return starts, stops
 
 
 def fill_ranges(length: int, starts: Indices, stops: Indices) -> Mask:
@@ -31,38 +36,71 @@ def fill_ranges(length: int, starts: Indices, stops: Indices) -> Mask:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """All runs, stacked. Each channel has zero mean and unit variance; NaN is missing."""
+    """All runs, stacked. Each channel has zero mean and unit variance; NaN is missing.
 
-    signals: Array  # (N, p + m), inputs first
+    Attributes:
+        signals: (N, p + m), inputs first.
+        p: the number of inputs.
+        run_starts: the first row of each run.
+        names: of the channels.
+        origin: (p + m,) the user's zero.
+        spans_zero: (p + m,) whether the channel comes near the user's zero.
+        input_correlation: (p,) at lag one, or 1 for an input that is held when missing.
+        change_counts: (p + m,) the samples that differ from the one before.
+        redundancy: samples per change of the outputs, which scales the state penalty. A coarsely quantised sensor
+            repeats its value, which is no new evidence, and its error is nearly a function of the signal, which
+            spare states can follow.
+    """
+
+    signals: Array
     p: int
     run_starts: Indices
     names: tuple[str, ...]
-    origin: Array  # (p + m,): the user's zero
-    spans_zero: Mask  # (p + m,): whether the channel comes near the user's zero
-    input_correlation: Array  # (p,): at lag one, or 1 for an input that is held when missing
-    change_counts: Indices  # (p + m,): samples that differ from the one before
-    # Samples per change of the outputs. A coarsely quantised sensor repeats its value, which is no new evidence,
-    # and its error is nearly a function of the signal, which spare states can follow. Each scales the state penalty.
+    origin: Array
+    spans_zero: Mask
+    input_correlation: Array
+    change_counts: Indices
     redundancy: float = 1.0
+    # Results that several stages need, such as the lagged moments. `replace` starts a new, empty cache.
+    cache: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.signals)
 
     @property
+    def is_stepped(self) -> Mask:
+        """(p,): whether the input changes only a few times, as in a step test."""
+        return np.asarray(self.change_counts[: self.p] <= MAX_STEP_TEST_CHANGES)
+
+    @property
     def m(self) -> int:
+        """The number of outputs."""
         return int(self.signals.shape[1] - self.p)
 
     @property
     def u(self) -> Array:
+        """(N, p): a view of the inputs."""
         return self.signals[:, : self.p]
 
     @property
     def y(self) -> Array:
+        """(N, m): a view of the outputs."""
         return self.signals[:, self.p :]
 
     @cached_property
+    def contiguous_u(self) -> Array:
+        """A copy of `u` without the stride, for the filter's many passes."""
+        return np.ascontiguousarray(self.u)
+
+    @cached_property
+    def contiguous_y(self) -> Array:
+        """Likewise of `y`."""
+        return np.ascontiguousarray(self.y)
+
+    @cached_property
     def run_stops(self) -> Indices:
-        return np.append(self.run_starts[1:], len(self))
+        """The row after each run."""
+        return np.concatenate((self.run_starts[1:], [len(self)]))
 
     @cached_property
     def restarts(self) -> Mask:
@@ -73,6 +111,7 @@ class Dataset:
 
     @cached_property
     def has_gaps(self) -> bool:
+        """Whether any sample is missing."""
         return bool(np.isnan(self.signals.min()))
 
     @cached_property
@@ -80,11 +119,14 @@ class Dataset:
         """The starts and stops of the longest row ranges that have no NaN and lie within one run."""
         if not self.has_gaps:
             return self.run_starts, self.run_stops
-        return find_true_ranges(~np.isnan(self.signals @ np.ones(self.signals.shape[1])), self.restarts)
+        row_sums = self.signals @ np.ones(self.signals.shape[1])  # faster than a reduction over short rows
+        return find_true_ranges(~np.isnan(row_sums), self.restarts)
 
     def count_windows(self, length: int) -> int:
         """Return the number of complete windows of `length` rows."""
         starts, stops = self.complete_ranges
+        if len(starts) == 1:  # the usual case, in a tenth of the time
+            return max(int(stops[0] - starts[0]) - (length - 1), 0)
         return int(np.maximum(stops - starts - (length - 1), 0).sum())
 
     def get_window_ranges(self, length: int) -> tuple[Indices, Indices]:
@@ -96,14 +138,21 @@ class Dataset:
     def find_window_starts(self, length: int, maximum: int | None = None) -> Indices:
         """Return the rows at which a complete window begins, thinned evenly to at most `maximum`."""
         starts, stops = self.get_window_ranges(length)
+        count = self.count_windows(length)
+        if maximum and count > maximum:
+            positions = np.arange(maximum) * (count - 1) // max(maximum - 1, 1)
+        else:
+            positions = np.arange(count)
+        if len(starts) == 1:
+            return np.asarray(positions + starts[0])
         ends = np.cumsum(stops - starts)
-        count = int(ends[-1]) if len(ends) else 0
-        positions = np.arange(count) if count <= (maximum or count) else np.linspace(0, count - 1, maximum or 0)
-        indices = positions.astype(np.int64)
-        return np.asarray(indices + (stops - ends)[np.searchsorted(ends, indices, side="right")])
+        ranges = np.searchsorted(ends, positions, side="right")
+        return np.asarray(positions + (stops - ends)[ranges])
 
     def require_windows(self, length: int, required: int) -> None:
-        if (count := self.count_windows(length)) < required:
+        """Raise ValueError unless there are `required` complete windows of `length` rows."""
+        count = self.count_windows(length)
+        if count < required:
             hint = " Note that time is axis 0." if self.signals.shape[1] > len(self) else ""
             raise ValueError(
                 f"Too little data: at least {required + length - 1} consecutive complete samples are needed "
@@ -113,12 +162,14 @@ class Dataset:
     @cached_property
     def short_window_factor(self) -> Array:
         """R of the rows (1, a few consecutive samples), per row, by QR and so accurate at any condition number."""
-        length = 4 if self.signals.shape[1] <= 3 else 3
+        channel_count = self.signals.shape[1]
+        length = 4 if channel_count <= 3 else 3
         while length > 1 and self.count_windows(length) < self.count_windows(1) / 4:
             length -= 1
-        maximum = max(MAX_SHORT_WINDOWS, 20 * self.signals.shape[1])
-        rows = view_windows(self.signals, length)[self.find_window_starts(length, maximum)]
-        return compute_triangular_factor(np.column_stack([np.ones(len(rows)), rows]) / np.sqrt(max(len(rows), 1)))
+        starts = self.find_window_starts(length, max(MAX_SHORT_WINDOWS, 20 * channel_count))
+        rows = np.ones((len(starts), 1 + length * channel_count), order="F")
+        rows[:, 1:] = view_windows(self.signals, length)[starts]
+        return np.asarray(compute_triangular_factor(rows) / max(len(rows), 1) ** 0.5)
 
     @cached_property
     def resolution(self) -> Array:
@@ -127,65 +178,116 @@ class Dataset:
         For an output it is relative to the innovation, which, unlike the variance, does not grow with an
         unstable mode.
         """
-        R = self.short_window_factor
-        y = R[:, 1:].reshape(len(R), -1, self.signals.shape[1])[:, :, self.p :]
-        innovations = solve_least_squares(np.hstack([R[:, :1], *y.transpose(1, 0, 2)[:-1]]), y[:, -1])[1]
-        steps = np.nan_to_num(np.abs(np.diff(self.y[:MAX_SHORT_WINDOWS], axis=0)))
+        short = self.short_window_factor
+        windows = short[:, 1:].reshape(len(short), -1, self.signals.shape[1])
+        outputs = windows[:, :, self.p :].reshape(len(short), -1)
+        R = compute_ridge_factor(np.concatenate((short[:, :1], outputs), axis=1), 1e-14)
+        innovations = np.linalg.norm(R[-self.m :, -self.m :], axis=0)
         # A pure sinusoid has no innovation, so its step size sets the scale.
-        scale = np.maximum(np.linalg.norm(innovations, axis=0), 0.1 * np.sort(steps, axis=0)[len(steps) // 4])
-        relative = RELATIVE_RESOLUTION * np.concatenate([np.ones(self.p), scale])
-        return np.asarray(np.maximum(relative, 1e-14 * np.hypot(1, self.origin)))
+        first_outputs = self.y[:MAX_SHORT_WINDOWS].T
+        steps = np.fmax(np.abs(first_outputs[:, 1:] - first_outputs[:, :-1]), 0.0)  # 0 beside a gap
+        lower_quartiles = np.sort(steps)[:, steps.shape[1] // 4]
+        scales = np.ones(self.signals.shape[1])
+        scales[self.p :] = np.maximum(innovations, 0.1 * lower_quartiles)
+        rounding = 1e-14 * np.hypot(1, self.origin)
+        return np.asarray(np.maximum(RELATIVE_RESOLUTION * scales, rounding))
 
-    def mask_outputs(self, rows: Mask) -> Dataset:
-        """Return a copy whose outputs are missing in `rows`."""
+    def mask_outputs(self, mask: Mask) -> Dataset:
+        """Return a copy whose outputs are missing wherever `mask` (N, m) holds."""
         signals = self.signals.copy()
-        signals[rows, self.p :] = np.nan
+        signals[:, self.p :][mask] = np.nan
         return replace(self, signals=signals)
 
-    def delay_inputs(self, delays: Indices, skipped_rows: int | None = None) -> Dataset:
-        """Return a copy with delayed inputs, without each run's first `skipped_rows` (by default the longest delay)."""
-        skipped_rows = int(delays.max(initial=0)) if skipped_rows is None else skipped_rows
+    def take_rows(self, start: int, stop: int) -> Dataset:
+        """Return the rows from `start` to `stop`, which may lie past the end."""
+        if start == 0 and stop >= len(self):
+            return self
+        later_starts = self.run_starts[(self.run_starts > start) & (self.run_starts < stop)]
+        return replace(self, signals=self.signals[start:stop], run_starts=np.append(0, later_starts - start))
+
+    def select_channels(self, inputs: Indices, outputs: Indices) -> Dataset:
+        """Return a copy with only these inputs and outputs, each numbered from 0. An input may repeat."""
+        channels = np.append(inputs, self.p + outputs).astype(np.int64)
+        return replace(
+            self,
+            signals=np.ascontiguousarray(self.signals[:, channels]),
+            p=len(inputs),
+            names=tuple(self.names[channel] for channel in channels),
+            origin=self.origin[channels],
+            spans_zero=self.spans_zero[channels],
+            input_correlation=self.input_correlation[inputs],
+            change_counts=self.change_counts[channels],
+        )
+
+    def read_taps(self, taps: Taps) -> Dataset:
+        """Return a copy with one input per tap, and with the same rows.
+
+        Until the longest lag has passed in a run, the inputs hold their first value and the outputs are missing.
+        """
+        if len(taps.lags) == self.p and not taps.lags.any():
+            return self
+        tapped = self.select_channels(taps.channels, np.arange(self.m))
+        first_rows = np.repeat(self.run_starts, self.run_stops - self.run_starts)[:, None]
+        source_rows = np.arange(len(self))[:, None] - taps.lags
+        tapped.u[:] = self.u[np.maximum(source_rows, first_rows), taps.channels]
+        tapped.y[(source_rows < first_rows).any(axis=1)] = np.nan
+        return tapped
+
+    def delay_inputs(self, delays: Indices) -> Dataset:
+        """Return a copy with the inputs late by `delays` (p,), without the rows in which one of them is unknown.
+
+        Raises:
+            ValueError: if no row remains.
+        """
+        skipped_rows = int(delays.max(initial=0))
         if not skipped_rows:
             return self
-        lengths = self.run_stops - self.run_starts - skipped_rows
-        kept = self._find_kept_rows(skipped_rows)
-        signals = np.hstack([shift_inputs(self.u, delays), self.y])[kept]
-        run_starts = (np.cumsum(lengths.clip(0)) - lengths)[lengths > 0]
+        lengths = np.maximum(self.run_stops - self.run_starts - skipped_rows, 0)
+        if not lengths.any():
+            raise ValueError(f"Too little data: no run is longer than the dead time of {skipped_rows} samples.")
+        is_kept = fill_ranges(len(self), self.run_stops - lengths, self.run_stops)
+        signals = np.hstack([shift_inputs(self.u, delays), self.y])[is_kept]
+        run_starts = (np.cumsum(lengths) - lengths)[lengths > 0]
         return replace(self, signals=signals, run_starts=run_starts)
-
-    def expand_rows(self, values: Array, delays: Indices) -> Array:
-        """Return `values`, given for the rows of `delay_inputs(delays)`, for this dataset's rows; 0 elsewhere."""
-        expanded = np.zeros((len(self), *values.shape[1:]), dtype=values.dtype)
-        expanded[self._find_kept_rows(int(delays.max(initial=0)))] = values
-        return expanded
-
-    def _find_kept_rows(self, skipped_rows: int) -> Mask:
-        return ~fill_ranges(len(self), self.run_starts, np.minimum(self.run_starts + skipped_rows, self.run_stops))
-
-    def take_head(self, row_count: int) -> Dataset:
-        return replace(self, signals=self.signals[:row_count], run_starts=self.run_starts[self.run_starts < row_count])
-
-    def as_time_series(self, y: Array) -> Dataset:
-        """Return the same runs with outputs `y` (N, m) and no inputs."""
-        p = self.p
-        return Dataset(
-            y, 0, self.run_starts, self.names[p:], self.origin[p:], self.spans_zero[p:], np.zeros(0),
-            self.change_counts[p:], self.redundancy,
-        )  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
 class ChannelTransform:
-    """Relates the d user channels, inputs first, to the k channels of a `Dataset`."""
+    """Relates the d user channels, inputs first, to the k channels of a `Dataset`.
+
+    Attributes:
+        input_names, output_names: the user's.
+        dt: the sample time, if known.
+        mean: (d,).
+        scale: (d,) the standard deviation; 0 for a constant channel.
+        kept: (k,) the user channel behind each dataset channel.
+        to_user: (d, k) gives every user channel, less its mean.
+        notes: what the user should know about the channels.
+    """
 
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     dt: float | None
-    mean: Array  # (d,)
-    scale: Array  # (d,)
-    kept: Indices  # (k,): the user channel behind each dataset channel
-    to_user: Array  # (d, k): gives every user channel, less its mean
+    mean: Array
+    scale: Array
+    kept: Indices
+    to_user: Array
     notes: tuple[str, ...]
+
+    @cached_property
+    def kept_inputs(self) -> Indices:
+        """The user's index of each input of the dataset."""
+        return self.kept[self.kept < len(self.input_names)]
+
+    @cached_property
+    def kept_outputs(self) -> Indices:
+        """The user's index, among the outputs, of each output of the dataset."""
+        return self.kept[self.kept >= len(self.input_names)] - len(self.input_names)
+
+    @property
+    def output_scales(self) -> Array:
+        """The standard deviation of each output of the dataset, in the user's units."""
+        return self.scale[len(self.input_names) + self.kept_outputs]
 
     @cached_property
     def from_user(self) -> Array:
@@ -203,10 +305,3 @@ class ChannelTransform:
         scattered = np.full(len(self.input_names), fill_value, dtype=values.dtype)
         scattered[self.kept[: len(values)]] = values
         return scattered
-
-
-def make_identity_transform(dataset: Dataset) -> ChannelTransform:
-    """Return the transform to a user who has the dataset's own channels and units, under default names."""
-    d = dataset.signals.shape[1]
-    names = make_default_names("u", dataset.p), make_default_names("y", dataset.m)
-    return ChannelTransform(*names, None, np.zeros(d), np.ones(d), np.arange(d), np.eye(d), ())

@@ -11,11 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from latentgym.core.linalg import (
-    compute_spectral_radius,
-    compute_triangular_factor,
-    invert_triangular,
-)
+from latentgym.core.linalg import compute_spectral_radius, compute_triangular_factor, invert_triangular
 from latentgym.core.validation import Array
 from latentgym.identification.likelihood.realization import Realization, compute_whitened_predictor, scale_noise
 
@@ -31,6 +27,7 @@ class Directions(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number k of directions."""
         return sum(left.shape[1] * len(right) for left, right in self.groups)
 
     def flatten(self) -> tuple[Array, Array]:
@@ -43,60 +40,78 @@ class Directions(NamedTuple):
         """Return the gradient (k,) in these coordinates, from that in the entries of the matrix."""
         return np.concatenate([(left.T @ gradient @ right.T).ravel() for left, right in self.groups])
 
+    def project_outer_products(self, columns: Array, rows: Array) -> Array:
+        """Return (count, k): `project_gradient` of the outer product of each `columns[i]` with `rows[i]`."""
+        blocks = [(columns @ left)[:, :, None] * (rows @ right.T)[:, None, :] for left, right in self.groups]
+        return np.concatenate([block.reshape(len(rows), -1) for block in blocks], axis=1)
+
     def apply_step(self, step: Array) -> Realization:
-        model, start = self.model.copy(), 0
+        """Return the model at the coordinates `step` (k,)."""
+        model = self.model.copy()
+        start = 0
         for left, right in self.groups:
             stop = start + left.shape[1] * len(right)
             model.matrix[:] += left.dot(step[start:stop].reshape(-1, len(right))).dot(right)
             start = stop
-        if model.m > 1 and model.root[0, 1]:  # a step in the noise covariance
-            model = scale_noise(model, np.linalg.qr(model.root.T)[0])
+        if model.m > 1 and model.root[0, 1]:  # a step in the noise covariance: a rotation restores the triangle
+            rotation = np.linalg.qr(model.root.T)[0]
+            model = scale_noise(model, rotation)
             model.root[:] = np.tril(model.root)
         return model
 
 
-def make_directions(model: Realization, sample: Array, free_covariance: bool, free_plant: bool = True) -> Directions:
-    """Return the directions at an output-normal `model`.
+def make_directions(model: Realization, sample: Array, free_covariance: bool) -> Directions:
+    """Return the directions at `model`.
 
-    `sample` (rows, 1 + n + p) has the second moments of (1, x, u) on the data. `free_covariance` adds the
-    innovation covariance. Without `free_plant`, only the noise dynamics of a Box-Jenkins model change.
+    Args:
+        model: in output-normal form.
+        sample: (rows, 1 + n + p), whose Gram matrix is the second moment of (1, x, u) on the data.
+        free_covariance: whether the last m^2 directions change the innovation covariance.
     """
     n, p, m = model.order, model.p, model.m
-    width, constants = model.matrix.shape[1], int(model.origin is None and free_plant)
-    identity, signals = np.eye(n + m), np.eye(width)
-    whitened, F = compute_whitened_predictor(model)
+    constant_count = 1 if model.origin is None else 0
+    whitened_C, F = compute_whitened_predictor(model)
     # Without this discount the coordinates are singular where a predictor pole mirrors an unstable pole.
     F /= max(compute_spectral_radius(model.A), 1.0) ** 2
 
-    def whiten(rows: Array, floors: list[float]) -> Array:
-        factor = compute_triangular_factor(np.concatenate((sample.dot(rows[:, :-m].T), np.diag(floors))))
-        return np.asarray(invert_triangular(factor).T.dot(rows))
-
-    inputs = signals[1 + n : 1 + n + p].copy()
+    # Each row of these picks one signal out of (1, x, u, w).
+    signals = np.eye(model.matrix.shape[1])
+    constants = signals[:constant_count]
+    states = signals[1 : 1 + n]
+    inputs = signals[1 + n : -m]
+    noise = signals[-m:]
     if model.origin is not None:
         inputs[:, 0] = -model.origin[:p]
     output_change = np.concatenate((np.zeros((n, m)), model.root))
+
     groups = []
     for block in model.blocks:
-        size, is_plant = block.stop - block.start, block != model.noise_states
-        if is_plant and not free_plant:
-            continue
-        if size + constants:
-            complement = _find_complement(np.concatenate((F[block, block], whitened[:, block])))
+        size = block.stop - block.start
+        is_plant = block != model.noise_states
+        if size or constant_count:  # the columns of A and C, and the constants
+            complement = _find_complement(np.concatenate((F[block, block], whitened_C[:, block])))
             left = (output_change if is_plant else model.noise).dot(complement[size:])
             left[block] += complement[:size]
-            rows = np.concatenate((signals[:constants], signals[1:][block]))
-            groups.append((left, whiten(rows, [0.0] * constants + [STATE_FLOOR] * size)))
-        drivers = [] if is_plant else [signals[-m:]]
-        if p and (is_plant or model.plant_order is None):
-            drivers.append(whiten(inputs, [INPUT_FLOOR] * p))
-        if size:
-            groups.append((identity[:, block], np.concatenate(drivers)))
-    if free_plant and (count := int(model.feedthrough.sum())):
-        groups.append((output_change, whiten(inputs[model.feedthrough], [INPUT_FLOOR] * count)))
+            floors = [0.0] * constant_count + [STATE_FLOOR] * size
+            groups.append((left, _whiten_signals(np.concatenate((constants, states[block])), sample, floors)))
+        if size:  # the rows of K and B
+            drivers = [] if is_plant else [noise]
+            if p and (is_plant or model.plant_order is None):
+                drivers.append(_whiten_signals(inputs, sample, [INPUT_FLOOR] * p))
+            groups.append((np.eye(n + m, size, -block.start), np.concatenate(drivers)))
+    direct_inputs = inputs[model.feedthrough]
+    if len(direct_inputs):
+        groups.append((output_change, _whiten_signals(direct_inputs, sample, [INPUT_FLOOR] * len(direct_inputs))))
     if free_covariance:
-        groups.append((model.noise, signals[-m:]))
+        groups.append((model.noise, noise))
     return Directions(model, groups)
+
+
+def _whiten_signals(signals: Array, sample: Array, floors: list[float]) -> Array:
+    """Return combinations of the rows of `signals` that are white on `sample`, with noise of deviation `floors`."""
+    values = sample.dot(signals[:, : sample.shape[1]].T)
+    factor = compute_triangular_factor(np.concatenate((values, np.diag(floors))))
+    return np.asarray(invert_triangular(factor).T.dot(signals))
 
 
 def _find_complement(columns: Array) -> Array:
@@ -105,5 +120,7 @@ def _find_complement(columns: Array) -> Array:
     if not width:
         return np.eye(row_count)
     padded = np.zeros((row_count, row_count), order="F")
-    padded[:, :width], reflectors, _, _ = lapack.dgeqrf(columns)
-    return np.asarray(lapack.dorgqr(padded, reflectors)[0][:, width:])
+    reflectors, scales = lapack.dgeqrf(columns)[:2]
+    padded[:, :width] = reflectors
+    orthogonal = lapack.dorgqr(padded, scales)[0]
+    return np.asarray(orthogonal[:, width:])

@@ -8,19 +8,27 @@ import numpy as np
 
 from latentgym.core.riccati import NotStabilisableError
 from latentgym.core.validation import Array
-from latentgym.identification.budget import WorkBudget
 from latentgym.identification.likelihood.criterion import compute_penalty
 from latentgym.identification.likelihood.directions import Directions
 from latentgym.identification.likelihood.realization import Realization
 
 
 class Evaluation(NamedTuple):
-    model: Realization  # in output-normal form, with the innovation covariance of its residuals
-    cost: float  # -2 log-likelihood, up to a constant
-    sample: Array  # (rows, 1 + n + p), whose Gram matrix is the second moment of (1, x, u)
+    """A model and its cost.
+
+    Attributes:
+        model: in output-normal form, with the innovation covariance of its residuals.
+        cost: -2 log-likelihood, up to a constant.
+        sample: (rows, 1 + n + p), whose Gram matrix is the second moment of (1, x, u).
+    """
+
+    model: Realization
+    cost: float
+    sample: Array
 
     @property
     def states(self) -> Array:
+        """(rows, n): the columns of x in `sample`."""
         return self.sample[:, 1 : 1 + self.model.order]
 
 
@@ -33,10 +41,17 @@ class Linearization(NamedTuple):
 
 
 class Objective(ABC):
-    count: int  # of scored samples
-    redundancy: float  # see `Dataset`
-    has_free_covariance = False  # whether the innovation covariance lacks a closed form
-    budget: WorkBudget
+    """The cost of a model on one dataset.
+
+    Attributes:
+        count: the number of scored samples.
+        redundancy: see `Dataset`.
+        has_free_covariance: whether the innovation covariance lacks a closed form, and so is a parameter.
+    """
+
+    count: int
+    redundancy: float
+    has_free_covariance = False
 
     @abstractmethod
     def evaluate(self, model: Realization) -> Evaluation:
@@ -45,6 +60,10 @@ class Objective(ABC):
     @abstractmethod
     def linearize(self, directions: Directions) -> Linearization:
         """Return the gradient and the information matrix at `directions.model`."""
+
+    @abstractmethod
+    def estimate_step_work(self, order: int) -> float:
+        """Return the multiplications in one iteration of the optimiser on a joint model of that order."""
 
     def try_evaluate(self, build: Callable[..., Realization], *arguments: object) -> Evaluation | None:
         """Return `evaluate(build(*arguments))`, or None for a candidate that has no working filter."""
@@ -56,11 +75,10 @@ class Objective(ABC):
         return evaluation if np.isfinite(evaluation.cost) else None
 
     def compute_penalty(self, evaluation: Evaluation) -> float:
+        """Return what the model-selection criterion adds to the cost."""
         model = evaluation.model
         # A joint model gives each state to both plant and noise, so a Box-Jenkins model pays for its larger block.
         state_count = max(block.stop - block.start for block in model.blocks)
-        if model.effective_parameters is not None:  # the evidence has already charged for them
-            state_count = 0
         return compute_penalty(model.parameter_count, state_count * self.redundancy**2, self.count, model.m)
 
     def compute_score(self, evaluation: Evaluation | None) -> float:

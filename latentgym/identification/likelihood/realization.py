@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentgym.core.linalg import (
-    compute_cholesky,
-    compute_gramian,
-    invert_triangular,
-)
+from latentgym.core.linalg import compute_cholesky, compute_gramian, compute_triangular_factor, invert_triangular
 from latentgym.core.validation import Array, Mask
+
+EXACT_RESOLUTIONS = 10.0
+MAX_EXACT_DEVIATION = 1e-3  # of the signal's
 
 
 class Realization(NamedTuple):
@@ -27,31 +26,35 @@ class Realization(NamedTuple):
     feedthrough: Mask  # (p,): the columns of D that are free
     origin: Array | None  # a fixed operating point (u, y), or None if the offsets are free
     plant_order: int | None = None  # None for a joint model
-    effective_parameters: float | None = None  # of a regularised estimate
-    max_radius: float = 1 - 1e-9  # of the input-driven poles, in a stable fit; this is stable in floating point
 
     @property
     def p(self) -> int:
+        """The number of inputs."""
         return len(self.feedthrough)
 
     @property
     def m(self) -> int:
+        """The number of outputs."""
         return len(self.matrix) - self.order
 
     @property
     def A(self) -> Array:
+        """(n, n). Like B, C, D, `noise` and `root`, it is a view of `matrix`."""
         return self.matrix[: self.order, 1 : 1 + self.order]
 
     @property
     def B(self) -> Array:
+        """(n, p)."""
         return self.matrix[: self.order, 1 + self.order : -self.m]
 
     @property
     def C(self) -> Array:
+        """(m, n)."""
         return self.matrix[self.order :, 1 : 1 + self.order]
 
     @property
     def D(self) -> Array:
+        """(m, p)."""
         return self.matrix[self.order :, 1 + self.order : -self.m]
 
     @property
@@ -61,10 +64,12 @@ class Realization(NamedTuple):
 
     @property
     def root(self) -> Array:
+        """(m, m): the Cholesky factor of the innovation covariance."""
         return self.matrix[self.order :, -self.m :]
 
     @property
     def K(self) -> Array:
+        """(n, m): the steady predictor gain."""
         return np.asarray(self.noise[: self.order].dot(invert_triangular(self.root, lower=True)))
 
     @property
@@ -78,16 +83,16 @@ class Realization(NamedTuple):
         return [self.noise_states] if not self.plant_order else [slice(0, self.plant_order), self.noise_states]
 
     @property
-    def parameter_count(self) -> float:
+    def parameter_count(self) -> int:
         """The number that data can determine, with the offsets."""
-        if self.effective_parameters is not None:
-            return self.effective_parameters
         input_driven = self.order if self.plant_order is None else self.plant_order
         noise_driven = self.order - (self.plant_order or 0)
-        return self.m * (self.order + noise_driven + 1 + int(self.feedthrough.sum())) + self.p * input_driven
+        per_output = self.order + noise_driven + 1 + int(np.count_nonzero(self.feedthrough))
+        return self.m * per_output + self.p * input_driven
 
     def copy(self) -> Realization:
-        return self._replace(matrix=self.matrix.copy())
+        """Return the model with a `matrix` of its own."""
+        return Realization(self.matrix.copy(), *self[1:])
 
 
 def assemble_realization(
@@ -99,9 +104,19 @@ def assemble_realization(
     return anchor_to_origin(Realization(matrix, len(A), feedthrough, origin))
 
 
+def is_exact_model(model: Realization, resolution: Array) -> bool:
+    """Return whether the model's innovations are no more than rounding at the `resolution` (p + m,) would cause."""
+    deviations = np.linalg.norm(model.root, axis=1)
+    if deviations.max() > MAX_EXACT_DEVIATION:
+        return False
+    from_inputs = (np.abs(model.C @ model.B) + np.abs(model.D)) @ resolution[: model.p]
+    return bool((deviations < EXACT_RESOLUTIONS * (resolution[model.p :] + from_inputs)).all())
+
+
 def anchor_to_origin(model: Realization) -> Realization:
     """Return `model` with the constants that make x = 0 at its `origin` an equilibrium; unchanged if it has none."""
-    if (origin := model.origin) is None:
+    origin = model.origin
+    if origin is None:
         return model
     model = model.copy()
     model.matrix[:, 0] = -model.matrix[:, 1 + model.order : -model.m].dot(origin[: model.p])
@@ -147,7 +162,8 @@ def normalize_basis(model: Realization, sample_count: int) -> Realization:
         plant, noise = model.blocks
         weight[plant, noise] = weight[noise, plant] = 0.0
     gramian = compute_gramian(F * (1 - 0.5 / sample_count), weight)  # the discount admits integrators
-    gramian.flat[:: model.order + 1] = gramian.diagonal() * (1 + 1e-14) + 1e-24 * gramian.trace() + 1e-300
+    ridge = 1e-24 * gramian.trace() + 1e-300  # for an unobservable state
+    gramian.flat[:: model.order + 1] = gramian.diagonal() * (1 + 1e-14) + ridge
     forward = compute_cholesky(gramian)
     return change_basis(model, forward, invert_triangular(forward))
 
@@ -160,6 +176,8 @@ def find_principal_axes(model: Realization, states: Array) -> Array:
     axes = np.zeros((model.order, model.order))
     for block in model.blocks:
         if block.stop > block.start:
-            axes[block, block] = np.linalg.svd(states[:, block], full_matrices=len(states) < model.order)[2]
+            axes[block, block] = np.linalg.svd(compute_triangular_factor(states[:, block]))[2]
     outputs = model.C.dot(axes.T)
-    return np.asarray(axes * np.copysign(1.0, outputs[np.abs(outputs).argmax(axis=0), range(model.order)])[:, None])
+    # The sign of an axis is arbitrary, so its largest effect on an output is made positive.
+    largest_effects = outputs[np.abs(outputs).argmax(axis=0), np.arange(model.order)]
+    return np.asarray(axes * np.copysign(1.0, largest_effects)[:, None])

@@ -1,0 +1,82 @@
+"""Upgrades the records of older files, one format version at a time.
+
+A migration states what its version held, so it uses literals, and no constants that may change later.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from latentgym.core.archive import FORMAT_VERSION, Record
+from latentgym.identification import FitDiagnostics
+
+
+def _migrate_from_version_1(record: Record) -> Record:
+    """Version 1 filters start at the steady gain, hold missing inputs and have no delays; they stay so."""
+    name, fields = record.type, dict(record.fields)
+
+    def rename(**names: str) -> dict[str, Any]:
+        return {names.get(key, key): value for key, value in fields.items()}
+
+    def hold_inputs(count: int) -> dict[str, Any]:
+        delays = np.zeros(count, dtype=np.int64)
+        return {"input_delays": delays, "input_std": np.zeros(count), "input_correlation": np.ones(count)}
+
+    match name:
+        case "Trajectory":
+            fields["strictly_proper"] = False
+        case "InnovationModel":
+            fields |= {"initial_mean": 0.0, "initial_excess_cov": None} | hold_inputs(fields["B"].shape[1])
+            # Version 1 did not validate these, and nothing that it computed depends on them.
+            fields["dt"] = fields["dt"] if isinstance(fields["dt"], int | float) and 0 < fields["dt"] < np.inf else None
+            for key, count in zip(("output_names", "input_names"), fields["D"].shape, strict=True):
+                fields[key] = fields[key] if len(set(fields[key])) == len(fields[key]) == count else None
+        case "WindowFilter":
+            fields = rename(centre="center") | hold_inputs(len(fields["centre"]) - len(fields["readout"]))
+        case "ResidualTests":
+            fields = rename(samples="sample_count", white_p="whiteness_p_value", input_p="input_p_value")
+        case "Findings":
+            regularized, converged = fields.pop("regularised"), fields.pop("converged")
+            name, fields = "FitDiagnostics", rename(
+                samples="sample_count", runs="run_count", reach="max_lag", strengths="singular_values",
+                spikes="outlier_count",
+            )  # fmt: skip
+            status = "converged" if converged else "off, or stopped at its work limit"
+            model_class = "regularised ARX" if regularized else "joint"
+            fields |= {"status": status, "model_class": model_class, "warnings": ()}
+        case "SavedEstimator" if isinstance(fields["learned"].get("findings_"), FitDiagnostics):
+            fields["learned"]["diagnostics_"] = fields["learned"].pop("findings_")
+    return Record(name, fields)
+
+
+def _migrate_from_version_2(record: Record) -> Record:
+    return Record(record.type, record.fields | {"model_error": None}) if record.type == "ModelUncertainty" else record
+
+
+def _migrate_from_version_3(record: Record) -> Record:
+    """Version 3 models have one tap per input, and their fits recorded neither candidates nor a dead time per pair."""
+    fields = dict(record.fields)
+    match record.type:
+        case "InnovationModel":
+            fields["input_taps"] = None
+        case "FitDiagnostics":
+            methods = {"joint": "state-space", "Box-Jenkins": "box-jenkins", "regularised ARX": "arx"}
+            model_class = fields.pop("model_class")
+            fields["method"] = methods.get(model_class, model_class)
+            fields |= {"candidates": (), "dead_time": None, "dead_time_std": None}
+    return Record(record.type, fields)
+
+
+MIGRATIONS: dict[int, Callable[[Record], Record]] = {
+    1: _migrate_from_version_1,
+    2: _migrate_from_version_2,
+    3: _migrate_from_version_3,
+}
+
+
+def migrate_record(record: Record, version: int) -> Record:
+    """Return a `record` of format `version` in the current format. The records within it are already built."""
+    for source_version in range(version, FORMAT_VERSION):
+        record = MIGRATIONS[source_version](record)
+    return record
