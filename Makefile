@@ -16,7 +16,7 @@ lint: $(VENV)/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# DATA is an optional directory of measured records; see benchmarks/measured.py.
+# DATA is an optional directory of measured data; see benchmarks/measured.py.
 bench: $(VENV)/.ready
 	$(BIN)/pip install -q -e ".[bench]"
 	$(BIN)/python benchmarks/fit_speed.py
@@ -27,6 +27,7 @@ bench: $(VENV)/.ready
 	$(BIN)/python benchmarks/interval_coverage.py
 	$(BIN)/python benchmarks/online.py
 	$(if $(DATA),$(BIN)/python benchmarks/measured.py "$(DATA)")
+	$(BIN)/python benchmarks/ablations.py $(if $(DATA),--data "$(DATA)")
 
 # ControlGym pins an old Gymnasium and NumPy, yet runs on the newest: hence --no-deps.
 $(VENV)/.ready: pyproject.toml

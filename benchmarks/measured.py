@@ -1,60 +1,107 @@
-"""Fits on measured records: fit the first two thirds, run over the whole record, score the last third.
+"""The default fit's held-out error on measured records, relative to that of a least-squares ARX model.
 
     python benchmarks/measured.py DIRECTORY [record ...]
 
-DIRECTORY holds the records and an index.json that gives each one's `file`, `inputs`, `outputs`,
-`best_peer_prediction_fit` and `best_peer_simulation_fit`. A subdirectory `mirror` may hold the fine steering
-mirror's arrays at 300 mV.
+DIRECTORY/records holds an .npz file per record, with `u_train`, `y_train`, `u_test`, `y_test`, `is_continued` (the
+test run follows the training run) and `is_closed_loop`. DIRECTORY/mirror may hold the fine steering mirror's arrays.
 """
 
-import json
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.signal import fftconvolve
 
 import latentgym as lg
-from latentgym.statespace.holdout import HoldoutSplit, simulate_run
+
+HORIZONS = (1, 5, 25, 100)
+BASELINE_ORDERS = (1, 2, 3, 4, 6, 8, 12, 16, 22, 30)
+MAX_ERROR = 3.0  # standard deviations of the output, which a diverging forecast counts as
+UNSCORED_ROWS = 150  # of a test run that does not follow the training run
+
+
+def load_record(path):
+    """Return the training run, the run to predict, its first scored row, and whether the loop was closed."""
+    arrays = np.load(path)
+    train, test = (lg.Trajectory(arrays[f"u_{part}"], arrays[f"y_{part}"]) for part in ("train", "test"))
+    if not arrays["is_continued"]:
+        return train, test, UNSCORED_ROWS, bool(arrays["is_closed_loop"])
+    whole = lg.Trajectory(np.vstack([train.u, test.u]), np.vstack([train.y, test.y]))
+    return train, whole, len(train), bool(arrays["is_closed_loop"])
+
+
+def stack_regressors(run, train, order, first_input_lag):
+    """Return (T, k): `order` past outputs, newest first, then as many inputs and 1. A run begins at rest."""
+    times = np.arange(len(run))
+    y = run.y - train.y.mean(axis=0)
+    u = (run.u - train.u.mean(axis=0)) / train.u.std(axis=0)
+    outputs = [y[np.maximum(times - lag, 0)] for lag in range(1, order + 1)]
+    inputs = [u[np.maximum(times - lag, 0)] for lag in range(first_input_lag, first_input_lag + order)]
+    return np.column_stack([*outputs, *inputs, np.ones(len(run))])
+
+
+def fit_baseline(train, first_input_lag):
+    """Return the order with the best AICc, and its weights (k, m)."""
+    m = train.y.shape[1]
+    max_order = int(np.clip(len(train) // (5 * (train.u.shape[1] + m)), 1, max(BASELINE_ORDERS)))
+    targets = (train.y - train.y.mean(axis=0))[max_order:]
+    fits = {}
+    for order in np.unique(np.minimum(BASELINE_ORDERS, max_order)):
+        regressors = stack_regressors(train, train, order, first_input_lag)[max_order:]
+        weights = np.linalg.lstsq(regressors, targets)[0]
+        errors = targets - regressors @ weights
+        count, width = regressors.shape
+        penalty = 2 * m * width * count / max(count - width - m - 1, 1)
+        fits[count * np.linalg.slogdet(errors.T @ errors).logabsdet + penalty] = order, weights
+    return fits[min(fits)]
+
+
+def compute_baseline_errors(train, run, is_closed_loop):
+    """Return the baseline's errors (T, m) at each horizon: its one-step errors, through its own noise model."""
+    first_input_lag = int(is_closed_loop)  # under feedback, u[t] would reveal y[t]
+    order, weights = fit_baseline(train, first_input_lag)
+    m = run.y.shape[1]
+    one_step = run.y - train.y.mean(axis=0) - stack_regressors(run, train, order, first_input_lag) @ weights
+    response = np.zeros((order + max(HORIZONS), m, m))  # [lag, source, output], after `order` zeros
+    response[order] = np.eye(m)
+    for index in range(order + 1, len(response)):
+        response[index] = np.hstack(response[index - order : index][::-1]) @ weights[: order * m]
+    return [
+        fftconvolve(one_step[:, :, None], response[order : order + horizon], axes=0).sum(axis=1)[: len(run)]
+        for horizon in HORIZONS
+    ]
+
+
+def compute_rms(errors, run, first_row):
+    """Return the RMS error, as a geometric mean over the outputs."""
+    rms = np.fmin(np.sqrt(np.mean(errors[first_row:] ** 2, axis=0)), MAX_ERROR * run.y.std(axis=0))
+    return np.exp(np.log(rms).mean())
 
 
 def fit_timed(data):
+    """Return the default fit, and a row that describes it."""
     start = time.perf_counter()
     estimator = lg.LearnedKalman().fit(data)
-    model, seconds = estimator.model_, time.perf_counter() - start
-    return estimator, {"class": estimator.diagnostics_.model_class, "order": model.core.order, "seconds": seconds}
+    seconds = time.perf_counter() - start
+    order = estimator.model_.core.order
+    return estimator, {"method": estimator.diagnostics_.method, "order": order, "seconds": seconds}
 
 
-def read_record(directory, record):
-    return lg.read(directory / record["file"], record["inputs"], record["outputs"], time=False)
-
-
-def compute_forecast_coverage(estimator, run, first, steps=30):
-    """The percentage of held-out outputs within the 95% band, `steps` ahead of 30 evenly spaced origins."""
-    covered = []
-    for origin in np.linspace(first, len(run) - steps, 30).astype(int):
-        mean, std = estimator.forecast(run[:origin], run.u[origin : origin + steps])
-        covered.append(np.abs(mean[-1] - run.y[origin + steps - 1]) <= 1.96 * std[-1])
-    return 100 * np.mean(covered)
-
-
-def score_record(directory, record):
-    split = HoldoutSplit(read_record(directory, record), 1 / 3)
-    estimator, row = fit_timed(split.head)
-    model = estimator.model_
-    return row | {
-        "forecast covered": compute_forecast_coverage(estimator, *split.scored_runs[0]),
-        "prediction": split.compute_fit(model.predict),
-        "peer prediction": record["best_peer_prediction_fit"],
-        "simulation": split.compute_fit(partial(simulate_run, model)),
-        "peer simulation": record["best_peer_simulation_fit"],
-    }
+def score_record(path):
+    """Return a row with the ratio of the errors at each horizon."""
+    train, run, first_row, is_closed_loop = load_record(path)
+    estimator, row = fit_timed(train)
+    with np.errstate(all="ignore"):
+        for horizon, baseline in zip(HORIZONS, compute_baseline_errors(train, run, is_closed_loop), strict=True):
+            errors = run.y - estimator.model_.predict(run, horizon)
+            row[horizon] = compute_rms(errors, run, first_row) / compute_rms(baseline, run, first_row)
+    return row
 
 
 def score_mirror(directory):
-    """The RMSE in µm of the second period of each test realisation, simulated from the start of the first."""
+    """Return the RMSE in µm of the second period of each test realisation, simulated from the start of the first."""
 
     def load_runs(part):
         u, y = (np.load(directory / f"{name}_300mV_{part}.npy").transpose(2, 3, 0, 1) for name in "uy")
@@ -62,13 +109,17 @@ def score_mirror(directory):
 
     estimator, row = fit_timed(load_runs("train"))
     errors = [(estimator.simulate(run.u) - run.y)[len(run) // 2 :] for run in load_runs("test")]
-    return row | {"RMSE (µm)": 1e6 * np.sqrt(np.mean(np.square(errors), axis=1)).mean()}
+    return row | {"RMSE (µm)": float(1e6 * np.sqrt(np.mean(np.square(errors), axis=1)).mean())}
 
 
 if __name__ == "__main__":
     directory, names = Path(sys.argv[1]), sys.argv[2:]
-    records = json.loads((directory / "index.json").read_text())
-    rows = {name: score_record(directory, record) for name, record in records.items() if name in (names or records)}
-    print(pd.DataFrame.from_dict(rows, orient="index").to_string(float_format="{:.2f}".format))
+    paths = [path for path in sorted((directory / "records").glob("*.npz")) if path.stem in names or not names]
+    if paths:
+        table = pd.DataFrame({path.stem: score_record(path) for path in paths}).T.infer_objects()
+        log_ratios = np.log(table[list(HORIZONS)])
+        print(table.to_string(float_format="{:.2f}".format))
+        print("Geometric mean by horizon:", np.exp(log_ratios.mean()).round(2).to_dict())
+        print(f"Over all horizons: {np.exp(log_ratios.mean(axis=None)):.3f}. Worst at one step: {table[1].max():.2f}.")
     if (directory / "mirror").is_dir() and (not names or "mirror" in names):
         print("Steering mirror:", score_mirror(directory / "mirror"))

@@ -14,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 from process_logs import compute_step_error
-from process_plants import KINDS, draw_case
+from process_plants import KINDS, STEP_TESTS, draw_case
 
 import latentgym as lg
 from latentgym.evaluation.metrics import count_parameters, whiten_errors
@@ -119,6 +119,8 @@ def measure_control(seed):
 def measure_process_logs(seed):
     """The first 40% of a log is fitted. Errors are those of the step response, in percent, and of the last 30%."""
     for kind in KINDS:
+        if kind in STEP_TESTS:  # too short to go on learning
+            continue
         case = draw_case(kind, seed)
         first, data = int(0.4 * len(case.data)), case.data
         estimator = lg.AdaptiveKalman().fit(data[:first])

@@ -56,7 +56,7 @@ def run_case(kind, seed, with_peers):
         settles, diverges, warned = score_loop(case, estimator, controller)
         row[controller.__name__] = 100.0 * settles
         row["diverges"] = max(row.get("diverges", ""), diverges * ("warned" if warned else "without a warning"))
-    if with_peers:
+    if with_peers and isinstance(case.data, lg.Trajectory):  # they take one run
         data = clean_for_peers(case.data)
         with np.errstate(all="ignore"):
             row["ARX"] = compute_step_error(case, ARX(data, feedthrough=True).compute_impulse_response(steps))
@@ -78,7 +78,8 @@ if __name__ == "__main__":
     seeds = range(options.first_seed, options.first_seed + options.count)
     tasks = (joblib.delayed(run_case)(kind, seed, not options.no_peers) for kind in options.kinds for seed in seeds)
     runs = pd.DataFrame(joblib.Parallel(2)(tasks))
-    right = 100 * (runs.filter(["LearnedKalman", "ARX", "SLICOT"]) <= TOLERANCE)
+    errors = runs.filter(["LearnedKalman", "ARX", "SLICOT"])
+    right = 100.0 * (errors <= TOLERANCE).where(errors.notna()).astype(float)
     table = right.groupby(runs["kind"], sort=False).mean().assign(seconds=runs.groupby("kind")["seconds"].median())
     table.loc["all"] = [*right.mean(), runs["seconds"].median()]
     others = runs[["covered", "LQG", "MPC"]]
