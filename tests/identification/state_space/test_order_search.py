@@ -42,7 +42,7 @@ def test_the_scan_skips_unstable_filters():
 
 
 def start_search(order):
-    """The search from the refined model of that order, on a plant of order 3; and its builder with the orders that it takes."""
+    """The search from the refined model of that order, on a plant of order 3; its builder; and its orders."""
     u, noise = np.random.default_rng(0).standard_normal((2, 3000))
     y = lfilter([0, 1, 0.5], np.poly([0.7, 0.3 + 0.6j, 0.3 - 0.6j]), u) + 0.2 * noise
     dataset = preprocess_data([lg.Trajectory(u, y)]).dataset
