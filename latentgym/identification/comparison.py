@@ -157,8 +157,12 @@ def _is_preferred(candidate: Candidate, has_lowest_bic: bool) -> bool:
     assessment = candidate.assessment
     if candidate.fit.method == ARX:
         return True
+    is_long_record = candidate.values_per_parameter >= AMPLE_VALUES_PER_PARAMETER
     if candidate.fit.method == BOX_JENKINS:
-        return candidate.values_per_parameter >= AMPLE_VALUES_PER_PARAMETER and assessment.passes_input_test
+        return is_long_record and assessment.passes_input_test
+    # A smooth output has few independent samples, so a long record with all the other evidence suffices too.
+    if is_long_record and has_lowest_bic and assessment.passes_tests and candidate.fit.is_stable:
+        return True
     independent_values = candidate.values_per_parameter * assessment.independent_share
     # Where outputs share a noise source, a combination of them is nearly exact, and its tiny errors fail any test.
     return independent_values >= MIN_VALUES_PER_PARAMETER and (has_lowest_bic or assessment.passes_tests)

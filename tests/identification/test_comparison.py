@@ -12,13 +12,13 @@ from latentgym.identification.comparison import BLOCK_COUNT, Candidate, choose_w
 SCATTER = 0.3 * (-1.0) ** np.arange(BLOCK_COUNT)  # between the blocks, so that a few percent are not significant
 
 
-def make_candidate(method, errors, scatter=0.0, passes_tests=True, values_per_parameter=100, bic=0.0):
+def make_candidate(method, errors, scatter=0.0, passes_tests=True, values_per_parameter=100, bic=0.0, share=1):
     """A candidate of one output with the RMS `errors`: one for all horizons, or one for each."""
     assessment = SimpleNamespace(
-        fit=SimpleNamespace(method=method),
+        fit=SimpleNamespace(method=method, is_stable=True),
         passes_tests=passes_tests,
         passes_input_test=passes_tests,
-        independent_share=1,
+        independent_share=share,
     )
     counts = np.full((len(HORIZONS), BLOCK_COUNT, 1), 20.0)
     squares = counts * np.reshape(errors, (-1, 1, 1)) ** 2 * np.reshape(1 + scatter, (-1, 1))
@@ -43,6 +43,12 @@ def test_arx_beats_a_model_that_fails_its_tests_unless_significantly_worse():
     other = make_candidate("state-space", 0.1, passes_tests=False, bic=10)
     assert select_method(other, make_candidate("arx", 0.103, SCATTER)) == "arx"
     assert select_method(other, make_candidate("arx", 0.103, SCATTER / 100)) == "state-space"
+
+
+@pytest.mark.parametrize(("bic", "expected"), [(-10, "state-space"), (10, "arx")])
+def test_a_smooth_record_needs_the_best_bic_as_well_as_white_residuals(bic, expected):
+    smooth = make_candidate("state-space", 0.1, SCATTER, bic=bic, share=0.01)
+    assert select_method(make_candidate("arx", 0.101), smooth) == expected
 
 
 def test_bic_decides_between_two_parametric_models():
