@@ -102,8 +102,11 @@ def choose_winner(candidates: list[Candidate], has_feedback: bool) -> tuple[Cand
     is_preferred = {each: _is_preferred(each, each.bic == lowest_bic) for each in candidates}
     # A controller's later actions reveal the noise. So under feedback a wrong plant can forecast better than the
     # right one, and only the first horizon is evidence against a model that passes its tests.
-    if has_feedback and any(
-        each.assessment.passes_tests or is_preferred[each] for each in candidates if each.fit.method != ARX
+    has_noise = not any(each.assessment.is_exact for each in candidates)
+    if (
+        has_feedback
+        and has_noise
+        and any(each.assessment.passes_tests or is_preferred[each] for each in candidates if each.fit.method != ARX)
     ):
         horizons[1:] = False
     reasons = _find_exclusions(candidates)

@@ -28,11 +28,11 @@ from latentgym.identification.comparison import (
 from latentgym.identification.data.dataset import Dataset
 from latentgym.identification.data.history import select_history
 from latentgym.identification.data.imputation import needs_imputation
-from latentgym.identification.diagnostics import CandidateSummary
+from latentgym.identification.diagnostics import HORIZONS, CandidateSummary
 from latentgym.identification.fit import Fit, Method
 from latentgym.identification.likelihood.moment_objective import count_required_lags
 from latentgym.identification.likelihood.optimizer import MAX_PARAMETERS, Status
-from latentgym.identification.likelihood.realization import Realization
+from latentgym.identification.likelihood.realization import MAX_EXACT_DEVIATION, Realization
 from latentgym.identification.options import BOX_JENKINS, Constraints
 from latentgym.identification.pairs import fit_with_signs
 
@@ -90,7 +90,7 @@ def select_fit(dataset: Dataset, constraints: Constraints, methods: Mapping[str,
     if not other_names and (first.fit.is_stable or first.passes_tests):
         return Selection(_complete_search(first, dataset, constraints, methods), ONLY_CANDIDATE)
     may_drift = may_be_process_log and not constraints.has_feedback
-    if first.is_exact or (_is_well_determined(first, dataset, may_drift) and first.passes_tests):
+    if first.passes_tests and _is_well_determined(first, dataset, may_drift):
         return Selection(
             _complete_search(first, dataset, constraints, methods),
             "won: it passes its tests, with many samples per parameter",
@@ -144,6 +144,8 @@ def _shows_long_memory(dataset: Dataset, constraints: Constraints) -> bool:
 def _is_well_determined(assessment: Assessment, dataset: Dataset, may_drift: bool) -> bool:
     """Return whether a fit to all rows has many samples per parameter, and no slow filter that may hide a drift."""
     fit = assessment.fit
+    if assessment.is_exact:
+        return _has_exact_forecasts(assessment)
     if _count_values(dataset) * assessment.independent_share < MIN_VALUES_PER_PARAMETER * fit.parameter_count:
         return False
     if not may_drift or not fit.is_stable:  # `box-jenkins` has no unstable plants
@@ -151,6 +153,16 @@ def _is_well_determined(assessment: Assessment, dataset: Dataset, may_drift: boo
     return (
         not _has_slow_lag(fit.model) or count_required_lags(fit.model, len(dataset), MAX_FAST_MEMORY) <= MAX_FAST_MEMORY
     )
+
+
+def _has_exact_forecasts(assessment: Assessment) -> bool:
+    """Return whether long forecasts are exact too. Without noise, a wrong plant can be exact one step ahead."""
+    horizon = min(HORIZONS[-1], len(assessment.dataset) // 4)
+    errors = replace(assessment, training_count=0).compute_errors(horizon)
+    has_origin = assessment.objective.scored & np.roll(assessment.objective.scored, horizon)
+    run_indices = np.cumsum(assessment.dataset.restarts)
+    has_origin &= (run_indices == np.roll(run_indices, horizon)) & (np.arange(len(errors)) >= horizon)
+    return not (np.abs(errors[has_origin]) > MAX_EXACT_DEVIATION).any()
 
 
 def _has_slow_lag(model: Realization) -> bool:

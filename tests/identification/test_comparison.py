@@ -19,6 +19,7 @@ def make_candidate(method, errors, scatter=0.0, passes_tests=True, values_per_pa
         passes_tests=passes_tests,
         passes_input_test=passes_tests,
         independent_share=share,
+        is_exact=False,
     )
     counts = np.full((len(HORIZONS), BLOCK_COUNT, 1), 20.0)
     squares = counts * np.reshape(errors, (-1, 1, 1)) ** 2 * np.reshape(1 + scatter, (-1, 1))

@@ -189,3 +189,12 @@ def test_a_soft_sensor_is_no_worse_than_a_regression_on_lagged_signals():
     baseline_errors = regressors @ np.linalg.lstsq(regressors[rows], y[rows, 1])[0] - quality
     # With 200 lab values, the baseline's own mean squared error varies by over 10% between records.
     assert np.mean(errors[9600:] ** 2) < 1.25 * np.mean(baseline_errors[9600:] ** 2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_slow_noise_free_paths_get_their_exact_gains(seed):
+    """Three states predict these six exactly one step ahead, with gains that are several percent off."""
+    u = np.repeat(np.random.default_rng(seed).choice([-1.0, 1.0], (50, 3)), 45, axis=0)
+    denominators = [np.poly(poles) for poles in ([0.967, 0.95], [0.98, 0.96], [0.979, 0.948])]
+    y = sum(lfilter([0, a.sum()], a, signal) for a, signal in zip(denominators, u.T, strict=True))
+    np.testing.assert_allclose(lg.LearnedKalman().fit(lg.Trajectory(u, y)).compute_dc_gain().mean, 1, rtol=1e-3)

@@ -33,6 +33,7 @@ MIN_REPEATED_RESPONSES = 3
 MIN_INPUT_STEP = 1.0  # standard deviations
 TRANSIENT_BLOCK = 20  # rows
 MAX_TRANSIENT_SHARE = 0.1  # of the shortest run
+MIN_LATER_VARIANCE = 0.5  # of each standardised input, after a transient
 MIN_TRANSIENT_SCORE = 5.0  # robust standard deviations, for the median residual of the first block
 
 
@@ -141,8 +142,16 @@ def _measure_transient(dataset: Dataset, residuals: Array, scales: Array) -> int
         scores = np.sqrt(np.mean((residuals[rows.ravel()] / scales) ** 2, axis=1))
         # The transient must begin far above the noise, and then lasts until the residuals have their usual size.
         if np.mean(scores > (1.2 if block else MIN_TRANSIENT_SCORE)) < 0.5:
-            return (block + bool(block)) * TRANSIENT_BLOCK
+            length = (block + bool(block)) * TRANSIENT_BLOCK
+            return 0 if length and _holds_excitation(dataset, length) else length
     return 0
+
+
+def _holds_excitation(dataset: Dataset, length: int) -> bool:
+    """Return whether most of an input's variation lies in the first `length` rows of the runs."""
+    is_later = ~fill_ranges(len(dataset), dataset.run_starts, dataset.run_starts + length)
+    later_variances = np.ma.masked_invalid(dataset.u[is_later]).var(axis=0).filled(0.0)
+    return bool((later_variances < MIN_LATER_VARIANCE).any())
 
 
 def _find_responses(dataset: Dataset, bursts: Mask) -> Mask:

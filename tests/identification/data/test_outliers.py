@@ -59,6 +59,12 @@ def test_quantization_steps_are_measured_and_are_data():
     assert find_outlier_rows(u, quantized) == []
 
 
+def test_a_start_that_holds_the_only_input_step_is_no_transient():
+    u, y = simulate_first_order(u=1.0 * (np.arange(2000) >= 10), noise=0.05)
+    y[:60] += np.random.default_rng(1).standard_normal(60)
+    assert find_measurement_errors(make_dataset(u, y))[1] == 0
+
+
 def test_a_violent_start_is_a_transient():
     u, y = simulate_first_order(noise=0.05)
     y[:60] += np.random.default_rng(1).standard_normal(60)
