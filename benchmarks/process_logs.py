@@ -5,8 +5,7 @@
 A case is right if every input-output step response, out to steady state, is within 10% of its largest value.
 The peers get the log with sentinels removed, gaps filled and means subtracted. ARX chooses its history by AIC.
 SLICOT gets the true order without delays, and the best of three block sizes in hindsight.
-"covered" is the share of the step response within its 95% band. "LQG" and "MPC" are the shares of default
-set-point loops that settle within 2% on the true plant.
+"LQG" and "MPC" are the shares of default set-point loops that settle within 2% on the true plant.
 """
 
 import argparse
@@ -23,7 +22,6 @@ from process_plants import KINDS, draw_case
 import latentgym as lg
 
 TOLERANCE = 0.1
-WARNINGS = ("cannot determine", "NOT white", "CORRELATED", "unstable", "LIMITED")
 
 
 def compute_step_error(case, impulse_response):
@@ -44,14 +42,10 @@ def run_case(kind, seed, with_peers):
     try:
         estimator, steps = lg.LearnedKalman().fit(case.data), case.plant.settling_steps
     except ValueError as error:
-        return {"kind": kind, "seed": seed, "LearnedKalman": np.inf, "silent": False, "refusal": str(error)[:60]}
+        return {"kind": kind, "seed": seed, "LearnedKalman": np.inf, "refusal": str(error)[:60]}
     row = {"kind": kind, "seed": seed, "seconds": time.perf_counter() - start}
     row["LearnedKalman"] = compute_step_error(case, estimator.model_.impulse_response(steps))
-    row["silent"] = row["LearnedKalman"] > TOLERANCE and not any(text in estimator.summary() for text in WARNINGS)
-    if kind not in ("noise-free feedthrough", "collinear inputs"):  # those have no error, or no single truth
-        response = estimator.compute_step_response(steps)
-        errors = np.abs(response.mean - case.plant.compute_step_response())
-        row["covered"] = 100 * np.mean(errors <= 1.96 * response.std + 1e-12)
+    row["verdict"] = estimator.compute_verdict().level
     for controller in (lg.LQG, lg.MPC):
         settles, diverges, warned = score_loop(case, estimator, controller)
         row[controller.__name__] = 100.0 * settles
@@ -82,7 +76,7 @@ if __name__ == "__main__":
     right = 100.0 * (errors <= TOLERANCE).where(errors.notna()).astype(float)
     table = right.groupby(runs["kind"], sort=False).mean().assign(seconds=runs.groupby("kind")["seconds"].median())
     table.loc["all"] = [*right.mean(), runs["seconds"].median()]
-    others = runs[["covered", "LQG", "MPC"]]
+    others = runs[["LQG", "MPC"]]
     table = table.join(pd.concat([others.groupby(runs["kind"]).mean(), others.mean().to_frame("all").T]))
     print("Percent of cases within 10%", table.to_string(float_format="{:.1f}".format), sep="\n")
     print(

@@ -12,7 +12,7 @@ KINDS = (
     "plain", "dead time", "ramp drift", "random walk", "load steps", "periodic interference", "quantised sensor",
     "pulse test", "step edges", "outage", "spikes", "input on change", "slow sensors", "collinear inputs",
     "feedback on one input", "same-sample feedback", "noise-free feedthrough", "combined",
-    "dead time per pair", "early step", "set-point step", "soft sensor", "step per run",
+    "dead time per pair", "early step", "set-point step", "soft sensor", "step per run", "slow disturbance",
 )  # fmt: skip
 STEP_TESTS = ("early step", "set-point step", "step per run")
 COMBINABLE = (
@@ -97,6 +97,10 @@ def draw_disturbance(rng, features, length, m):
         disturbance += times / length * rng.choice([-1, 1], m) * rng.uniform(0.1, 2, m)
     if "random walk" in features:
         disturbance += np.cumsum(rng.standard_normal((length, m)), axis=0) * rng.uniform(0.002, 0.015)
+    if "slow disturbance" in features:
+        pole = np.exp(-1 / np.exp(rng.uniform(np.log(20), np.log(300))))
+        slow_noise = lfilter([np.sqrt(1 - pole**2)], [1, -pole], rng.standard_normal((2 * length, m)), axis=0)
+        disturbance += slow_noise[length:] * rng.uniform(0.05, 0.5, m)
     if "load steps" in features:
         disturbance += np.cumsum((rng.random((length, m)) < 0.003) * rng.normal(0, 0.5, (length, m)), axis=0)
     if "periodic interference" in features:

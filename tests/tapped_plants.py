@@ -96,8 +96,8 @@ def make_dense_uncertainty(model, uncertainty):
     right[: 1 + n] = uncertainty.right[: 1 + n]
     right[1 + n + model.taps.source_indices] = uncertainty.right[1 + n : -m]
     right[-m:] = uncertainty.right[-m:]
-    alternative = uncertainty.alternative and make_dense_model(uncertainty.alternative)
-    return replace(uncertainty, left=left, right=right, alternative=alternative)
+    alternatives = tuple(replace(each, model=make_dense_model(each.model)) for each in uncertainty.alternatives)
+    return replace(uncertainty, left=left, right=right, alternatives=alternatives)
 
 
 def simulate_paths(name, u):

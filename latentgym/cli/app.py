@@ -13,6 +13,7 @@ import latentgym as lg
 from latentgym.cli import options as o
 from latentgym.cli.output import check_targets, route_messages_to_stderr, show, show_progress
 from latentgym.envs.registry import CONTROLGYM_PLANTS, LINEAR_PDES, NONLINEAR_PDES, as_env, get_env_name
+lazy from latentgym.evaluation.holdout import add_scores_to_verdict
 lazy from latentgym.evaluation.predictions import load_with_log, monitor_log, tabulate_predictions, tabulate_smoothed
 lazy from latentgym.evaluation.specs import as_estimator_specs
 lazy from latentgym.io.writing import write_csv, write_signals, write_trajectory
@@ -186,6 +187,8 @@ def fit(
     runs = lg.read(files, **o.get_read_arguments(context))
     specs = as_estimator_specs(estimator, o.get_fit_settings(context))
     scores, final = compare_on_log(runs, specs, holdout), specs[0].fit(runs, None)[0]
+    if scores.log_scores:
+        add_scores_to_verdict(scores.log_scores, specs[0].label, final)
     print(scores, "", final.summary(), sep="\n")
     if out:
         final.save(out)

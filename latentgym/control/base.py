@@ -26,6 +26,7 @@ from latentgym.estimators.analysis import ModelEstimator
 from latentgym.estimators.base import Estimator
 from latentgym.estimators.kalman import Kalman
 from latentgym.estimators.tracker import ModelTracker
+from latentgym.estimators.verdict import find_ambiguous_dead_time
 from latentgym.identification import MAX_PARAMETERS, exceeds_parameter_limit
 from latentgym.persistence.schema import SavedController, save_content
 from latentgym.statespace.model import InnovationModel
@@ -118,6 +119,8 @@ class ModelController:
                 f"{finding} the models that the data allow. {describe_missing_excitation(problem, uncertainty)}",
                 stacklevel=4,
             )
+        if uncertainty and (ambiguity := find_ambiguous_dead_time(model, uncertainty)):
+            warnings.warn(f"{ambiguity.evidence} The loop may then be unstable. {ambiguity.advice}", stacklevel=3)
         # The fit gives the joint effect of collinear inputs to the first of them, and none to the others.
         if (is_dropped := (model.input_std > 0) & ~model.B.any(axis=0) & ~model.D.any(axis=0)).any():
             warnings.warn(

@@ -6,11 +6,13 @@ import numpy as np
 from scipy.linalg import schur, solve_triangular
 
 from latentgym.control.design import ControlProblem, Design, design_regulator, make_control_law
-from latentgym.core.validation import Array
+from latentgym.core.validation import Array, Indices
+from latentgym.statespace.delays import Taps, append_delay_states
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.modes import find_driven_subspace
 from latentgym.statespace.regulator import LinearLaw
-from latentgym.statespace.uncertainty import ModelError, ModelUncertainty, compute_frequency_response
+from latentgym.statespace.responses import compute_frequency_response
+from latentgym.statespace.uncertainty import ModelError, ModelUncertainty, draw_errors
 
 MIN_STABLE_SHARE = 0.95
 MIN_HARMFUL_GROWTH = 2e-4  # per sample; slower growth is reported, but is not worth a costlier design
@@ -30,6 +32,7 @@ class Plants(NamedTuple):
     B: Array
     C: Array
     D: Array
+    taps: Taps
     weight: float
 
 
@@ -51,21 +54,20 @@ class Margins(NamedTuple):
 def sample_plants(
     problem: ControlProblem, model: InnovationModel, uncertainty: ModelUncertainty | None
 ) -> list[Plants]:
-    """Return the plants that the data allow, if known. Disturbance modes are left out, as no loop can move them."""
+    """Return the plants of `sample_models`, if known. Disturbance modes are left out, as no loop can move them."""
     if uncertainty is None:
         return []
-    core, loop_size, other = (
-        model.core,
-        problem.model.order + model.core.order + 3 * len(model.C),
-        uncertainty.alternative,
-    )
+    loop_size = problem.model.order + model.core.order + 3 * len(model.C)
     count = int(np.clip(MAX_CHECK_WORK / loop_size**3, MIN_SAMPLE_COUNT, MAX_SAMPLE_COUNT))
-    rng, share, error = np.random.default_rng(0), uncertainty.alternative_weight, uncertainty.model_error
-    noise = rng.standard_normal((count, len(uncertainty.root)))
-    plants = [] if other is None else [_make_plants(problem, other.core, None, share)[0]]
-    for part in np.array_split(noise, min(1 + count * loop_size**2 // MAX_STACK_VALUES, count)):
-        each, noise_gain = _make_plants(problem, core, uncertainty.compute_changes(part), (1 - share) / count)
-        plants.append(each if error is None else _add_model_error(each, noise_gain, error, rng))
+    rng = np.random.default_rng(0)
+    plants = []
+    for draws in draw_errors(model, uncertainty, count, rng):
+        stack_count = min(1 + len(draws.noise) * loop_size**2 // MAX_STACK_VALUES, len(draws.noise))
+        for noise in np.array_split(draws.noise, stack_count):
+            stack, noise_gain = _make_plants(problem, draws.model, draws.uncertainty.compute_changes(noise), 1 / count)
+            if error := draws.uncertainty.model_error:
+                stack = _add_model_error(stack, noise_gain, error, rng)
+            plants.append(_absorb_long_lags(stack, problem.model.taps.register_lengths))
     return plants
 
 
@@ -107,7 +109,7 @@ def describe_missing_excitation(problem: ControlProblem, uncertainty: ModelUncer
     errors = np.linalg.norm(response.magnitude_std, axis=1)
     # An error matters where it is large beside the response, unless both are negligible.
     shares = errors / np.hypot(np.linalg.norm(response.mean, axis=1), 0.1 * np.median(np.abs(response.mean)) + 1e-300)
-    index, channel = np.unravel_index(np.argmax(shares * problem.manipulated), shares.shape)
+    index, channel = np.unravel_index(np.argmax(np.where(problem.manipulated, shares, 0.0)), shares.shape)
     return (
         f"The least known response is that to {model.input_names[channel]!r} near {omega[index]:.2g} "
         f"rad/{'s' if model.dt else 'sample'}: record longer, with more excitation there."
@@ -131,7 +133,7 @@ def _compute_growth_rates(loops: Array) -> Array:
 
 def compute_margins(problem: ControlProblem, law: LinearLaw) -> Margins:
     """Return the symmetric disk margin on the nominal plant (Seiler, Packard and Gahinet 2020)."""
-    plants = _make_plants(problem, problem.model.core, None, 1.0)[0]
+    plants = _make_plants(problem, problem.model, None, 1.0)[0]
     loops, from_errors, to_actions = _close_loop(problem, law, plants)
     T, basis = schur(loops[0], output="complex")
     from_tap_error = basis.conj().T @ from_errors[0]
@@ -152,22 +154,37 @@ def compute_margins(problem: ControlProblem, law: LinearLaw) -> Margins:
 
 
 def _make_plants(
-    problem: ControlProblem, core: InnovationModel, changes: Array | None, weight: float
+    problem: ControlProblem, model: InnovationModel, changes: Array | None, weight: float
 ) -> tuple[Plants, Array]:
-    """Return the states of `core` that the action reaches, once for each of the `changes`, if any; and their K."""
-    n = core.order
-    is_manipulated_tap = problem.manipulated[problem.model.taps.channels]
+    """Return the states of the core that the action reaches, once for each of the `changes`, if any; and their K."""
+    core, n = model.core, model.core.order
+    is_manipulated_tap = problem.manipulated[model.taps.channels]
     basis = find_driven_subspace(core.A, core.B[:, is_manipulated_tap])
     matrix = np.block([[core.A, core.B], [core.C, core.D]])[None]
     if changes is not None:
         matrix = matrix + changes[:, :, 1 : -len(core.C)]
     A, B, C, D = matrix[:, :n, :n], matrix[:, :n, n:], matrix[:, n:, :n], matrix[:, n:, n:]
-    return Plants(basis.T @ A @ basis, basis.T @ B, C @ basis, D * core.D.any(axis=0), weight), basis.T @ core.K
+    plants = Plants(basis.T @ A @ basis, basis.T @ B, C @ basis, D * core.D.any(axis=0), model.taps, weight)
+    return plants, basis.T @ core.K
+
+
+def _absorb_long_lags(plants: Plants, register_lengths: Indices) -> Plants:
+    """Return `plants` with states of their own for the dead time beyond the controller's `register_lengths` (p,)."""
+    channels, lags = plants.taps
+    reachable_lags = np.minimum(lags, register_lengths[channels])
+    if (reachable_lags == lags).all():
+        return plants
+    sources, source_indices = np.unique(np.column_stack([channels, reachable_lags]), axis=0, return_inverse=True)
+    remaining = Taps(source_indices, lags - reachable_lags)
+    matrices = [append_delay_states(A, B, remaining) for A, B in zip(plants.A, plants.B, strict=True)]
+    A, B = (np.array(stack) for stack in zip(*matrices, strict=True))
+    C = np.pad(plants.C, ((0, 0), (0, 0), (0, A.shape[1] - plants.A.shape[1])))
+    return Plants(A, B, C, plants.D[..., remaining.first_indices], Taps(*sources.T), plants.weight)
 
 
 def _add_model_error(plants: Plants, K: Array, error: ModelError, rng: np.random.Generator) -> Plants:
     """Return `plants`, each with further states for a draw of `error`."""
-    (A, B, C, D, weight), (m, r), pole_count = plants, error.to_outputs.shape, len(error.poles)
+    (A, B, C, D, *_), (m, r), pole_count = plants, error.to_outputs.shape, len(error.poles)
     draws = error.mean + error.root @ rng.standard_normal((len(A), error.root.shape[1], r))
     draws = draws.reshape(len(A), pole_count, -1, r).mT.reshape(len(A), pole_count * r, -1)
     n, to_outputs = A.shape[1], np.tile(error.to_outputs, pole_count)
@@ -175,7 +192,7 @@ def _add_model_error(plants: Plants, K: Array, error: ModelError, rng: np.random
     extended = np.pad(draws[..., -m:] @ C, ((0, 0), (n, 0), (0, 0)))
     extended[:, :n, :n], extended[:, :n, n:] = A, K @ to_outputs
     extended[:, n:, n:] += np.diag(np.repeat(error.poles, r))
-    return Plants(extended, np.concatenate([B, draws[..., :-m] + draws[..., -m:] @ D], axis=1), C, D, weight)
+    return plants._replace(A=extended, B=np.concatenate([B, draws[..., :-m] + draws[..., -m:] @ D], axis=1), C=C)
 
 
 def _close_loop(problem: ControlProblem, law: LinearLaw, plants: Plants) -> tuple[Array, Array, Array]:
@@ -183,14 +200,15 @@ def _close_loop(problem: ControlProblem, law: LinearLaw, plants: Plants) -> tupl
 
     The plant's delayed inputs are the controller's own shift registers, which halves the size of the loop.
     """
-    (A, B, C, D, _), model, own = plants, problem.model, problem.manipulated
-    n, size, taps = A.shape[1], len(law.update), model.taps
+    (A, B, C, D, taps, _), model, own = plants, problem.model, problem.manipulated
+    n, size = A.shape[1], len(law.update)
     outputs, state = np.pad(C, ((0, 0), (0, 0), (0, size))), np.eye(size, n + size, n)
     action = law.action[:, :size] @ state + law.action[:, size:-1] @ outputs
     is_manipulated_tap = own[taps.channels]
     # The columns of `selection` are (delay states, u[t]). Disturbance inputs stay at their operating point.
     delay_states = state[model.core.order : model.order]
-    selection = np.eye(len(delay_states) + len(own))[taps.source_indices[is_manipulated_tap]]
+    sources = taps.locate_sources(model.taps.register_lengths)
+    selection = np.eye(len(delay_states) + len(own))[sources[is_manipulated_tap]]
     from_delay_states, from_inputs = np.hsplit(selection, [len(delay_states)])
     tap_signals = from_delay_states @ delay_states + from_inputs[:, own] @ action
     from_error = np.concatenate([B, law.update[:, size:-1] @ D], axis=1)

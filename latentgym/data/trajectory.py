@@ -9,11 +9,12 @@ import numpy as np
 from latentgym.core.archive import Record, write_archive
 from latentgym.core.files import PathLike
 from latentgym.core.limits import MAX_CHANNELS
-from latentgym.core.validation import Array, as_optional_flag, as_positive, as_signal
+from latentgym.core.validation import Array, as_choice, as_optional_flag, as_positive, as_signal
 from latentgym.data.channels import as_channel_names, reorder_channels
+from latentgym.data.time_units import TIME_UNITS
 
 # The saved fields. Changing them requires a migration in `latentgym.persistence.migrations`.
-TRAJECTORY_FIELDS = ("u", "y", "x", "dt", "input_names", "output_names", "strictly_proper")
+TRAJECTORY_FIELDS = ("u", "y", "x", "dt", "input_names", "output_names", "strictly_proper", "time_unit")
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -23,6 +24,7 @@ class Trajectory:
     `u` is (T, p), or None for output-only data; `y` is (T, m); `x` is the true state (T, n), if known.
     A flat array is one channel. Names come from the arguments or from pandas columns.
     `strictly_proper` states that y[t] was measured before u[t] was applied, so that D = 0; `lg.collect` sets it.
+    `dt` is in seconds. Summaries and plots show times in `time_unit` ("ms", "s", "min", "h", ...); `lg.read` sets it.
     """
 
     u: Array
@@ -32,6 +34,7 @@ class Trajectory:
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     strictly_proper: bool
+    time_unit: str
 
     def __init__(
         self,
@@ -42,6 +45,7 @@ class Trajectory:
         input_names: Sequence[str] | None = None,
         output_names: Sequence[str] | None = None,
         strictly_proper: bool = False,
+        time_unit: str = "s",
     ) -> None:
         outputs = as_signal(y, "y")
         inputs = np.zeros((len(outputs), 0)) if u is None else as_signal(u, "u")
@@ -67,6 +71,7 @@ class Trajectory:
             input_names=as_channel_names(input_names, "u", inputs.shape[1], u),
             output_names=as_channel_names(output_names, "y", outputs.shape[1], y),
             strictly_proper=bool(as_optional_flag(strictly_proper, "strictly_proper")),
+            time_unit=as_choice(time_unit, "time_unit", tuple(TIME_UNITS)),
         )
 
     def __len__(self) -> int:
@@ -105,5 +110,5 @@ def as_runs(data: Any) -> list[Trajectory]:
     for index, run in enumerate(runs):
         if (run.input_names, run.output_names) != names:
             u, y = run.select(*names)
-            runs[index] = Trajectory(u, y, run.x, run.dt, *names, run.strictly_proper)
+            runs[index] = replace(run, u=u, y=y, input_names=names[0], output_names=names[1])
     return runs

@@ -12,7 +12,7 @@ from latentgym.data.trajectory import Trajectory
 from latentgym.estimators.adaptive_tracker import AdaptiveTracker
 from latentgym.estimators.base import accept_runs
 from latentgym.estimators.learned_kalman import LearnedKalman
-from latentgym.estimators.plant_summary import describe_plant
+from latentgym.estimators.plant_summary import summarize_plant
 from latentgym.estimators.summary import describe_delays
 from latentgym.identification import BOX_JENKINS, STATE_SPACE, FeedthroughOption, FitOptions, Identification
 from latentgym.online.learner import Learner, estimate_model, start_learner
@@ -82,7 +82,7 @@ class AdaptiveKalman(LearnedKalman):
         return "\n".join(
             [
                 title,
-                *describe_plant(model, self.uncertainty_, None, self._estimate_dead_time()),
+                *summarize_plant(self),
                 *describe_delays(model),
                 sizes,
             ]

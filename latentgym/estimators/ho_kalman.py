@@ -7,7 +7,7 @@ import numpy as np
 from latentgym.core.runtime import limit_blas_threads
 from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.estimators.ambiguity import describe_undecided_inputs
-from latentgym.estimators.plant_summary import describe_plant
+from latentgym.estimators.plant_summary import summarize_plant
 from latentgym.estimators.state_space import StateSpaceEstimator
 from latentgym.estimators.summary import describe_delays
 from latentgym.identification import (
@@ -66,7 +66,7 @@ class HoKalman(StateSpaceEstimator):
             [
                 title,
                 *self.notes_,
-                *describe_plant(model, self.uncertainty_, None, self._estimate_dead_time()),
+                *summarize_plant(self),
                 *describe_delays(model),
             ]
         )

@@ -7,6 +7,7 @@ lazy import pandas as pd
 from latentgym.core.runtime import limit_blas_threads
 from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.estimators.ambiguity import describe_undecided_inputs
+from latentgym.estimators.plant_summary import summarize_plant
 from latentgym.estimators.state_space import StateSpaceEstimator
 from latentgym.estimators.summary import summarize_fit, tabulate_candidates
 from latentgym.identification import METHODS, FeedthroughOption, FitOptions, PairOption, compute_diagnostics, identify
@@ -25,7 +26,7 @@ class LearnedKalman(StateSpaceEstimator):
         feedthrough: whether y[t] may depend on u[t]; or the inputs, by name or index, for which it may.
         intercept: whether to fit an operating point, or to take it as zero.
         polish: False stops each method after its first estimate.
-        remove_spikes: False keeps outliers and sentinel values in the fit.
+        remove_spikes: False keeps outliers, sentinel values and clipped samples in the fit.
         method: "state-space", "box-jenkins" or "arx", to fit that one alone.
         delays: (m, p) the dead time from each input to each output, in samples; None where it is unknown. One row
             stands for all outputs.
@@ -94,8 +95,5 @@ class LearnedKalman(StateSpaceEstimator):
     def summary(self) -> str:
         """The plant and how far to trust it; then the choices, the tests, and what the data cannot determine."""
         model = self._get_model()
-        dead_time = self._estimate_dead_time()
-        options = self._get_options()
-        return summarize_fit(
-            type(self).__name__, model, self.diagnostics_, options, self.notes_, self.uncertainty_, dead_time
-        )
+        plant = summarize_plant(self)
+        return summarize_fit(type(self).__name__, model, self.diagnostics_, self._get_options(), self.notes_, plant)

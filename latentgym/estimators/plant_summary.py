@@ -1,88 +1,161 @@
-"""The plant in an engineer's terms: gains, dead times, time constants, and whether to trust them."""
+"""The plant in an engineer's terms: for each pair its gain, dead time and dominant modes, in the log's time unit."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from latentgym.core.validation import Array
-from latentgym.estimators.analysis import NO_UNCERTAINTY
-from latentgym.identification import FAILURE_LEVEL, ResidualTests
+from latentgym.data.time_units import TimeAxis
+from latentgym.estimators.analysis import ModelEstimator, estimate_dead_time
+from latentgym.estimators.verdict import Verdict
 from latentgym.statespace.model import InnovationModel
-from latentgym.statespace.uncertainty import (
-    REST_POINT,
-    Estimate,
-    ModelUncertainty,
-    compute_dc_gain,
-    make_exact_uncertainty,
-)
+from latentgym.statespace.pair_dynamics import Mode, compute_zeros, find_dominant_modes, measure_undershoot
+from latentgym.statespace.responses import INTERVAL_SCORE, DcGain, compute_dc_gain, compute_settled_response
+from latentgym.statespace.uncertainty import make_exact_uncertainty
 
 MAX_LISTED_PAIRS = 36
-MAX_LISTED_MODES = 2
-MIN_MODE_SHARE = 0.1  # of the largest mode's part in the step response
-MIN_DECAY = 1e-7  # per sample; a slower pole is an integrator
-MAX_TRUSTED_ERROR = 0.2  # half the 95% interval, relative to the gain
+MIN_OSCILLATION = 0.2  # a complex pair whose frequency is a smaller share of its decay rate is shown as a lag
+MAX_DIGITS = 6
+MIN_GROWTH = 1e-7  # per sample
 
 
-def describe_plant(
-    model: InnovationModel, uncertainty: ModelUncertainty | None, tests: ResidualTests | None, dead_time: Estimate
-) -> list[str]:
-    """Return a line for each input and output, and then the verdict."""
-    gain, core = compute_dc_gain(model, uncertainty or make_exact_uncertainty(model)), model.core
-    B = model.taps.sum_by_input(core.B)
-    poles, modes = np.linalg.eig(core.A)
-    parts = (core.C @ modes)[:, None] * np.linalg.lstsq(modes, B)[0].T / (REST_POINT - poles)
-    unit, dt, lines = "s" if model.dt else "samples", model.dt or 1.0, []
-    for i, j in list(np.ndindex(model.D.shape))[:MAX_LISTED_PAIRS]:
-        label = f"slope per {'s' if model.dt else 'sample'}" if gain.is_slope[i, j] else "gain"
-        facts = [f"{label} {gain.mean[i, j]:.4g}" + f" ± {1.96 * gain.std[i, j]:.2g}" * (uncertainty is not None)]
-        facts += _describe_dead_time(float(dt * dead_time.mean[i, j]), float(dt * dead_time.std[i, j]), unit)
-        facts += _describe_modes(poles, np.abs(parts[i, j]), dt, unit, bool(gain.is_slope[i, j]))
-        if not gain.mean[i, j] and np.isnan(dead_time.mean[i, j]):
-            facts = ["no path"]
-        lines.append(f"  {model.input_names[j]} to {model.output_names[i]}: {'; '.join(facts)}")
-    lines += [f"  ... and {model.D.size - MAX_LISTED_PAIRS} more; see compute_dc_gain()."] * (
-        model.D.size > MAX_LISTED_PAIRS
+class PairDescription(NamedTuple):
+    """The text about one input and one output. A part that does not apply is empty."""
+
+    name: str
+    gain: str
+    dead_time: str
+    dynamics: tuple[str, ...]
+
+
+class PlantDescription(NamedTuple):
+    """What summaries and reports say about the plant.
+
+    Attributes:
+        pairs: the first `MAX_LISTED_PAIRS`.
+        omitted_count: the number of further pairs.
+        relative_gains: rows of text, with the channels' names in the first row and column; empty unless the plant is
+            square, with several inputs and determined gains.
+        verdict: on the whole model.
+    """
+
+    pairs: list[PairDescription]
+    omitted_count: int
+    relative_gains: list[list[str]]
+    verdict: Verdict
+
+
+def describe_plant(estimator: ModelEstimator) -> PlantDescription:
+    """Return the description of a fitted estimator's `model_`."""
+    model, verdict = estimator.model_, estimator.compute_verdict()
+    uncertainty = estimator.uncertainty_ or make_exact_uncertainty(model)
+    gain = compute_dc_gain(model, uncertainty)
+    dead_time = estimate_dead_time(estimator, uncertainty)
+    modes = find_dominant_modes(model, uncertainty, gain)
+    step_response = compute_settled_response(model, uncertainty)
+    undershoot = (
+        np.zeros(model.D.shape) if step_response is None else measure_undershoot(model, uncertainty, step_response)
     )
-    lines = ["Plant, with 95% intervals:" if uncertainty else "Plant:", *lines] * bool(lines)
-    if uncertainty is None:
-        return [*lines, NO_UNCERTAINTY]
-    doubts = []
-    if uncertainty.change_sample is not None:
-        doubts.append(
-            f"the plant changes near sample {uncertainty.change_sample:,}, with time or with the operating point, "
-            "so this model is an average. Fit the parts separately"
-        )
-    # An input is well determined if its largest significant effect is; it need not move every output.
-    errors = (1.96 * gain.std / np.abs(gain.mean).clip(1e-300)).min(axis=0)
-    for name, error, is_used in zip(model.input_names, errors, B.any(axis=0) | model.D.any(axis=0), strict=True):
-        if is_used and error > MAX_TRUSTED_ERROR:
-            size = f"uncertain by {100 * error:.0f}%" if error < 1 else "not distinguishable from zero"
-            doubts.append(f"the gain of {name} is {size}. Step it alone, further, and hold it until the outputs settle")
-    if tests and tests.input_p_value < FAILURE_LEVEL:
-        doubts.append("the inputs explain part of the errors, as in a nonlinear plant. Try a narrower range")
-    if not doubts:
-        return [*lines, "Trust: no test speaks against this model, within the range of the data."]
-    return [*lines, *(f"Trust: LIMITED, as {doubt}." for doubt in doubts)]
-
-
-def _describe_dead_time(mean: float, std: float, unit: str) -> list[str]:
-    """Return the dead time with its 95% interval, unless that interval includes zero."""
-    if not mean > 1.96 * std:
-        return []
-    return [f"dead time {mean:.4g} ± {1.96 * std:.2g} {unit}" if std else f"dead time {mean:.6g} {unit}"]
-
-
-def _describe_modes(poles: Array, sizes: Array, dt: float, unit: str, has_slope: bool) -> list[str]:
-    sizes = sizes * (poles.imag >= 0) * (np.abs(poles) > 1e-3)
-    if has_slope:
-        sizes[np.abs(poles - 1).argmin()] = 0.0
-    dominant = [index for index in np.argsort(-sizes)[:MAX_LISTED_MODES] if sizes[index] > MIN_MODE_SHARE * sizes.max()]
-    texts, per = [], unit.replace("samples", "sample")
-    for rate in np.log(poles[dominant].astype(complex)) / dt:
-        if abs(rate.imag) > 0.2 * abs(rate.real):
-            texts.append(f"frequency {abs(rate):.3g} rad/{per}, damping {-rate.real / abs(rate):.2g}")
-        elif abs(rate.real) * dt < MIN_DECAY:
-            texts.append("may not settle")
-        else:
-            texts.append(
-                f"{'time constant' if rate.real < 0 else 'UNSTABLE, growing e-fold in'} {1 / abs(rate.real):.4g} {unit}"
+    step_sizes = uncertainty.checks.step_sizes or np.full(len(model.input_names), np.nan)
+    pairs = []
+    for i, j in list(np.ndindex(model.D.shape))[:MAX_LISTED_PAIRS]:
+        dynamics = [_describe_mode(mode, model.time_axis) for mode in modes[i][j]]
+        if undershoot[i, j] and verdict.is_gain_determined[i, j]:
+            dynamics.append(_describe_inverse_response(model, gain, i, j, undershoot.item(i, j)))
+        pairs.append(
+            PairDescription(
+                f"{model.input_names[j]} to {model.output_names[i]}",
+                _describe_gain(model, gain, i, j, step_sizes[j])
+                if verdict.is_gain_determined[i, j]
+                else "gain not determined",
+                _describe_dead_time(dead_time.mean.item(i, j), dead_time.std.item(i, j), model.time_axis),
+                tuple(dynamics),
             )
-    return texts
+        )
+    return PlantDescription(pairs, model.D.size - len(pairs), _tabulate_relative_gains(estimator, verdict), verdict)
+
+
+def summarize_plant(estimator: ModelEstimator) -> list[str]:
+    """Return the lines of a summary about the plant: one for each pair, the relative gains, and then the verdict."""
+    plant = describe_plant(estimator)
+    lines = []
+    if plant.pairs:
+        lines.append("Plant, with 95% intervals:" if estimator.uncertainty_ else "Plant:")
+    for pair in plant.pairs:
+        lines.append(f"  {pair.name}: {'; '.join(filter(None, (pair.gain, pair.dead_time, *pair.dynamics)))}")
+    if plant.omitted_count:
+        lines.append(f"  ... and {plant.omitted_count} more; see compute_dc_gain().")
+    if plant.relative_gains:
+        lines.append("Relative gain array (pair each output with an input near 1, and with no negative one):")
+        widths = [max(map(len, column)) for column in zip(*plant.relative_gains, strict=True)]
+        lines += ["  " + "  ".join(map(str.rjust, row, widths, strict=True)) for row in plant.relative_gains]
+    return [*lines, str(plant.verdict)]
+
+
+def format_interval(mean: float, std: float) -> str:
+    """Return "mean ± half the 95% interval", with no digit of the mean beyond the second of that half."""
+    if not 0 < std < np.inf:
+        return f"{mean:.4g}"
+    half_width = INTERVAL_SCORE * std
+    digits = np.floor(np.log10(abs(mean) or half_width)) - np.floor(np.log10(half_width)) + 2
+    rounded_mean = float(f"{mean:.{int(np.clip(digits, 1, MAX_DIGITS))}g}")
+    return f"{rounded_mean:.6g} ± {float(f'{half_width:.2g}'):.6g}"
+
+
+def _describe_gain(model: InnovationModel, gain: DcGain, i: int, j: int, step_size: float) -> str:
+    """Return the gain. With a two-level input no nonlinearity can show, so the gain is stated for that amplitude."""
+    mean, std, axis = gain.mean[i, j], gain.std[i, j], model.time_axis
+    if not mean:
+        return f"no path (gain {format_interval(0.0, std)})" if std else "no path"
+    if gain.is_slope[i, j]:
+        seconds = (model.dt or 1.0) / axis.rate_step
+        text = f"integrating, slope {format_interval(mean * seconds, std * seconds)} per {axis.rate_unit}"
+    else:
+        text = f"gain {format_interval(mean, std)}"
+    return text if np.isnan(step_size) else f"{text} for steps of {step_size:.3g}"
+
+
+def _describe_dead_time(mean: float, std: float, axis: TimeAxis) -> str:
+    """Return the dead time with its 95% interval, unless that interval includes zero."""
+    if not mean > INTERVAL_SCORE * std:
+        return ""
+    return f"dead time {format_interval(mean * axis.step, std * axis.step)} {axis.unit}"
+
+
+def _describe_mode(mode: Mode, axis: TimeAxis) -> str:
+    rate = np.log(mode.pole)  # per sample
+    if abs(rate.imag) > MIN_OSCILLATION * abs(rate.real):
+        frequency = f"frequency {abs(rate) / axis.rate_step:.3g} rad/{axis.rate_unit}"
+        return f"{'UNSTABLE, ' * mode.is_unstable}{frequency}, damping {-rate.real / abs(rate):.2g}"
+    if mode.is_unstable:
+        return f"UNSTABLE, growing e-fold in {axis.step / rate.real:.4g} {axis.unit}"
+    if rate.real > -MIN_GROWTH:
+        return "may not settle"
+    return f"time constant {-axis.step / rate.real:.4g} {axis.unit}"
+
+
+def _describe_inverse_response(model: InnovationModel, gain: DcGain, i: int, j: int, undershoot: float) -> str:
+    text = "inverse response" if gain.is_slope[i, j] else f"inverse response of {undershoot / abs(gain.mean[i, j]):.0%}"
+    zeros = compute_zeros(model, i, j)
+    slowest_zero = zeros.real[(zeros.imag == 0) & (zeros.real > 1)].min(initial=np.inf)
+    if np.isinf(slowest_zero):
+        return text
+    axis = model.time_axis
+    return f"{text}, from a zero at +{np.log(slowest_zero) / axis.rate_step:.3g} rad/{axis.rate_unit}"
+
+
+def _tabulate_relative_gains(estimator: ModelEstimator, verdict: Verdict) -> list[list[str]]:
+    model = estimator.model_
+    m, p = model.D.shape
+    if (
+        m != p
+        or not 1 < m * p <= MAX_LISTED_PAIRS
+        or not verdict.is_gain_determined.all()
+        or not estimator.uncertainty_
+    ):
+        return []
+    try:
+        means, deviations = estimator.compute_relative_gain_array()
+    except ValueError:  # the gains are singular
+        return []
+    cells = [map(format_interval, *row, strict=True) for row in zip(means, deviations, strict=True)]
+    return [["", *model.input_names], *([name, *row] for name, row in zip(model.output_names, cells, strict=True))]

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 lazy import pandas as pd
 
-from latentgym.estimators.plant_summary import describe_plant
 from latentgym.identification import HORIZONS, CandidateSummary, FitDiagnostics, FitOptions
 from latentgym.statespace.model import InnovationModel
-from latentgym.statespace.uncertainty import Estimate, ModelUncertainty
 
 CANDIDATE_COLUMNS = ("method", "order", "is_stable", "parameter_count", "log_likelihood")
 
@@ -20,27 +18,34 @@ def tabulate_candidates(candidates: Sequence[CandidateSummary]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns)
 
 
+def format_candidates(candidates: Sequence[CandidateSummary]) -> list[list[str]]:
+    """Return the headings, and then each candidate's name, errors and outcome as text."""
+    rows = [["Model", *(f"Error at {horizon}" for horizon in HORIZONS), "Outcome"]]
+    for each in candidates:
+        has_model = not np.isnan(each.log_likelihood)
+        name = (
+            f"{each.method}, order {each.order}{'' if each.is_stable else ', unstable'}" if has_model else each.method
+        )
+        rows.append([name, *("-" if np.isnan(error) else f"{error:.3g}" for error in each.errors), each.reason])
+    return rows
+
+
 def describe_candidates(fit: FitDiagnostics) -> list[str]:
     """Return the winning method and, if there was a comparison, a line for each candidate."""
     if len(fit.candidates) < 2:
         return [f"Method: {fit.method}" + "".join(f" ({each.reason})" for each in fit.candidates)]
     horizons = ", ".join(map(str, HORIZONS))
     lines = [f"Method: {fit.method}. The candidates, with their held-out errors at {horizons} samples ahead:"]
-    for each in fit.candidates:
-        if np.isnan(each.log_likelihood):
-            lines.append(f"  {each.method}: {each.reason}")
-            continue
-        errors = " ".join("-" if np.isnan(error) else f"{error:.3g}" for error in each.errors)
-        lines.append(
-            f"  {each.method}, order {each.order}{'' if each.is_stable else ', unstable'}: {errors}; {each.reason}"
-        )
+    for name, *errors, reason in format_candidates(fit.candidates)[1:]:
+        lines.append(f"  {name}: {reason}" if set(errors) == {"-"} else f"  {name}: {' '.join(errors)}; {reason}")
     return lines
 
 
 def describe_delays(model: InnovationModel) -> list[str]:
     """Return a line with the dead time that each input has to every output, or nothing if there is none."""
+    axis = model.time_axis
     delays = [
-        f"{name} {delay} samples" + (f" ({delay * model.dt:.6g} s)" if model.dt else "")
+        f"{name} {delay} samples" + (f" ({delay * axis.step:.6g} {axis.unit})" if model.dt else "")
         for name, delay in zip(model.input_names, model.input_delays, strict=True)
         if delay
     ]
@@ -53,15 +58,14 @@ def summarize_fit(
     fit: FitDiagnostics,
     options: FitOptions,
     notes: list[str],
-    uncertainty: ModelUncertainty | None,
-    dead_time: Estimate,
+    plant: list[str],
 ) -> str:
-    """Return the text of `LearnedKalman.summary()`."""
+    """Return the text of `LearnedKalman.summary()`, given the lines about the `plant`."""
 
     def explain(option: object, evidence: str) -> str:
         return evidence if option is None else "fixed by argument"
 
-    core = model.core
+    core, axis = model.core, model.time_axis
     alternatives = sorted(zip(fit.order_scores, fit.orders, strict=True))[1:3]
     order_reason = "chosen from the data"
     order_reason += "".join(f"; order {order} scores {score:.0f} worse" for score, order in alternatives)
@@ -73,9 +77,9 @@ def summarize_fit(
     poles = (f"{pole.real:.4g}" + f"±{pole.imag:.4g}j" * bool(pole.imag) for pole in core.poles if pole.imag >= 0)
     lines = [
         f"{title}, from {fit.sample_count:,} samples in {fit.run_count} run(s)"
-        + (f", {model.dt:.6g} s apart" if model.dt else ""),
+        + (f", {axis.step:.6g} {axis.unit} apart" if model.dt else ""),
         *fit.warnings,
-        *describe_plant(model, uncertainty, fit.residuals, dead_time),
+        *plant,
         *describe_candidates(fit),
         f"Order: {core.order} ({explain(options.order, order_reason)})",
         *describe_delays(model),

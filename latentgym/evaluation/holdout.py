@@ -1,6 +1,6 @@
 """Scores on the held-out tail of a log, where there is no true system."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ lazy import pandas as pd
 
 from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory, as_runs
+from latentgym.estimators.analysis import ModelEstimator
 from latentgym.estimators.base import Estimator
 from latentgym.evaluation.specs import MAX_FLOOR_WIDTH, EstimatorSpec, describe_error
 from latentgym.statespace.holdout import HoldoutSplit, compute_fit_percent, compute_known_mean, simulate_run
@@ -49,6 +50,21 @@ def predict_by_persistence(run: Trajectory, horizon: int = 1) -> Array:
     """Return (T, m): the last value observed at least `horizon` samples earlier, or else NaN."""
     values, age = find_last_observed(run.y)
     return np.vstack([np.full((horizon, run.y.shape[1]), np.nan), np.where(np.isinf(age), np.nan, values)])[: len(run)]
+
+
+def add_scores_to_verdict(scores: LogScores, label: str, estimator: Estimator) -> None:
+    """Let the verdict of `estimator`, which was fitted to the whole log, count the tail score of its row `label`.
+
+    The verdict then never trusts a model beside a table in which it loses to repeating the last sample.
+    """
+    if not isinstance(estimator, ModelEstimator) or not estimator.uncertainty_ or label not in scores.outputs:
+        return
+    relative_errors = 100 - scores.per_output.set_index("estimator")["prediction_fit"]
+    ratios = relative_errors[[label]].to_numpy() / relative_errors[[PERSISTENCE]].to_numpy().clip(1e-100)
+    checks = estimator.uncertainty_.checks
+    worst_ratios = np.fmax(ratios, checks.persistence_ratios or np.nan)
+    checks = replace(checks, persistence_ratios=tuple(worst_ratios.tolist()))
+    estimator.uncertainty_ = replace(estimator.uncertainty_, checks=checks)
 
 
 def score_on_log(data: Trajectory | list[Trajectory], specs: list[EstimatorSpec], holdout: float) -> LogScores:

@@ -19,7 +19,6 @@ from latentgym.identification.likelihood.objective import Evaluation
 from latentgym.identification.likelihood.optimizer import MAX_PARAMETERS, FitResult, Status, minimize_prediction_error
 from latentgym.identification.likelihood.realization import Realization
 from latentgym.identification.likelihood.sample_objective import make_sample_objective
-from latentgym.identification.model_error import filter_through_lags, fit_model_error
 from latentgym.identification.options import (
     BOX_JENKINS,
     METHODS,
@@ -41,7 +40,8 @@ from latentgym.identification.state_space.subspace import (
     compute_subspace_model,
     make_subspace_builder,
 )
-from latentgym.identification.uncertainty import estimate_uncertainty
+from latentgym.identification.uncertainty.estimation import estimate_uncertainty
+from latentgym.identification.uncertainty.model_error import filter_through_lags, fit_model_error
 
 __all__ = [
     "BOX_JENKINS",

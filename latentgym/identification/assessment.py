@@ -13,9 +13,12 @@ from latentgym.identification.diagnostics import CandidateSummary
 from latentgym.identification.fit import Fit
 from latentgym.identification.likelihood.realization import is_exact_model
 from latentgym.identification.likelihood.sample_objective import FilterSegment, SampleObjective, make_sample_objective
+from latentgym.identification.likelihood.sensitivities import propagate_sensitivities
 from latentgym.identification.residuals import ResidualTests, run_residual_tests
 
 MAX_ROWS = 40_000  # the filter takes so many in one segment
+MAX_JACOBIAN_VALUES = 4e6
+MAX_JACOBIAN_WORK = 4e8  # multiplications
 RESIDUAL_TEST_LEVEL = 1e-4
 MIN_INDEPENDENT_SHARE = 0.05  # even under a slow input, each sample tells about the noise
 
@@ -50,11 +53,19 @@ class Assessment:
         return self.objective.scored[:, None] & ~np.isnan(self.dataset.y)
 
     @cached_property
+    def has_residual(self) -> Mask:
+        """(N, m): `is_scored` in the layout of the residuals, where those of the measured outputs come first."""
+        return ~np.sort(~self.is_scored, axis=1) if self.dataset.has_gaps else self.is_scored
+
+    @cached_property
+    def scored_residuals(self) -> Array:
+        """(N, m): the whitened one-step errors, with 0 where there is none."""
+        return np.where(self.has_residual, self.segment.residuals, 0.0)
+
+    @cached_property
     def residual_tests(self) -> ResidualTests:
         """The tests on the training rows."""
-        # The residuals of the measured outputs come first in each row.
-        is_known = ~np.sort(~self.is_scored, axis=1) if self.dataset.has_gaps else self.is_scored
-        errors = np.where(is_known, self.segment.residuals, np.nan)
+        errors = np.where(self.has_residual, self.segment.residuals, np.nan)
         rows = slice(0, self.training_count)
         return run_residual_tests(self.dataset.u[rows], errors[rows], self.fit.model.order)
 
@@ -102,6 +113,34 @@ class Assessment:
         value_counts = np.count_nonzero(self.is_scored[rows], axis=0)
         cost = gains.log_dets[gains.indices[rows]].sum() + np.sum(self.segment.residuals[rows] ** 2)
         return float(-(cost + value_counts.sum() * log(2 * pi)) / 2 - value_counts @ np.log(scales))
+
+    def count_affordable_rows(self, direction_count: int) -> int:
+        """Return the number of leading rows on which `compute_sensitivities` can afford so many directions."""
+        model = self.fit.model
+        limit = min(MAX_JACOBIAN_VALUES / model.m, MAX_JACOBIAN_WORK / (model.order + model.m) ** 2)
+        return int(np.clip(limit / direction_count, 1, len(self.dataset)))
+
+    def compute_sensitivities(self, left: Array, signals: Array) -> Array:
+        """Return the change (T, m, k) of the whitened predictions along k directions, laid out as `scored_residuals`.
+
+        Direction j adds `left[:, j] * signals[t, j]` to (x[t+1], y[t]), for `left` (n + m, k) and `signals` (T, k).
+        """
+        model, gains = self.fit.model, self.segment.gains
+        row_count, direction_count = signals.shape
+        jacobian = np.empty((row_count, model.m, direction_count))
+        propagate_sensitivities(
+            np.ascontiguousarray(model.matrix[:, 1 : 1 + model.order]),
+            gains.matrices,
+            gains.indices[:row_count],
+            self.objective.restarts[:row_count],
+            np.ascontiguousarray(left),
+            np.ascontiguousarray(signals),
+            np.empty((0, model.order, direction_count)),
+            np.zeros((model.order, direction_count)),
+            jacobian,
+        )
+        jacobian[~self.has_residual[:row_count]] = 0.0
+        return jacobian
 
     def compute_errors(self, horizon: int) -> Array:
         """Return the errors (N - training_count, m) of the predictions `horizon` samples ahead; NaN where unknown."""

@@ -9,8 +9,9 @@ from latentgym.core.validation import Array, Mask
 from latentgym.identification.assessment import Assessment
 from latentgym.identification.data.dataset import fill_ranges
 from latentgym.identification.diagnostics import HORIZONS
-from latentgym.identification.fit import Fit
+from latentgym.identification.fit import Fit, WeightedFit
 from latentgym.identification.options import ARX, BOX_JENKINS
+from latentgym.identification.pairs import compute_gains
 
 MAX_RELATIVE_ERROR = 3.0  # in standard deviations of the output; a diverging forecast counts as this
 BLOCK_COUNT = 10  # of the held-out rows, for the paired test
@@ -18,6 +19,8 @@ PAIRED_TEST_LEVEL = 0.01
 SHORT_HORIZON_COUNT = 2
 MAX_ONE_STEP_RATIO = 1.25  # to the best at short horizons; the product is a filter, whatever its long forecasts
 MIN_VALUES_PER_PARAMETER = 15  # for a model without a prior to win at all
+DECISIVE_BIC = 10.0  # Kass and Raftery (1995)
+RIVAL_WEIGHT = 0.25  # the probability that a candidate which lost by chance is the right one
 AMPLE_VALUES_PER_PARAMETER = 50  # for it to win without the lowest error
 
 
@@ -97,18 +100,8 @@ def choose_winner(candidates: list[Candidate], has_feedback: bool) -> tuple[Cand
     its residual tests is preferred, because under drift another can predict as well with the wrong gain. After those,
     `arx` is preferred, because its prior makes it the safest where no parametric model fits.
     """
-    horizons = ~np.isnan(candidates[0].compute_log_errors())
-    lowest_bic = min(each.bic for each in candidates)
-    is_preferred = {each: _is_preferred(each, each.bic == lowest_bic) for each in candidates}
-    # A controller's later actions reveal the noise. So under feedback a wrong plant can forecast better than the
-    # right one, and only the first horizon is evidence against a model that passes its tests.
-    has_noise = not any(each.assessment.is_exact for each in candidates)
-    if (
-        has_feedback
-        and has_noise
-        and any(each.assessment.passes_tests or is_preferred[each] for each in candidates if each.fit.method != ARX)
-    ):
-        horizons[1:] = False
+    horizons = _select_horizons(candidates, has_feedback)
+    is_preferred = _mark_preferred(candidates)
     reasons = _find_exclusions(candidates)
     eligible = sorted(
         (each for each in candidates if each not in reasons), key=lambda each: each.compute_score(horizons)
@@ -125,6 +118,65 @@ def choose_winner(candidates: list[Candidate], has_feedback: bool) -> tuple[Cand
     kind = "regularised" if winner.fit.method == ARX else "parametric"
     reasons[winner] = "won: lowest error" if winner is best else f"won: {kind}, and not significantly worse"
     return winner, reasons
+
+
+def list_rivals(candidates: list[Candidate], winner: Candidate, has_feedback: bool) -> tuple[WeightedFit, ...]:
+    """Return the other candidates that the data cannot tell from `winner`.
+
+    Either their BIC is level with its own, or they are not significantly worse on the held-out rows. But under drift
+    a wrong gain predicts as well as the right one, so a decisive BIC rules them out if the winner's plant is sound.
+    """
+    horizons = _select_horizons(candidates, has_feedback)
+    winner_bic = winner.bic - _measure_level_shifts(winner)
+    is_sound = _drives_each_output(winner) and (winner.fit.method == BOX_JENKINS or winner.assessment.passes_input_test)
+    max_excess = DECISIVE_BIC if is_sound else np.inf
+
+    def is_rival(candidate: Candidate) -> bool:
+        excess = candidate.bic - winner_bic
+        return abs(excess) < DECISIVE_BIC or (excess < max_excess and not _is_worse(candidate, winner, horizons))
+
+    rivals = [each for each in candidates if each is not winner and is_rival(each)]
+    return tuple(WeightedFit(each.fit, RIVAL_WEIGHT, has_own_errors=not _drives_each_output(winner)) for each in rivals)
+
+
+def _measure_level_shifts(candidate: Candidate) -> float:
+    """Return by how much -2 log-likelihood falls if the level shifts are known, and not left to the noise model."""
+    stationary = candidate.fit.remove_level_shifts()
+    if stationary is None:
+        return 0.0
+    return (
+        2 * candidate.assessment.training_count * float(np.log(compare_deviations(candidate.fit, stationary[0])).sum())
+    )
+
+
+def _drives_each_output(candidate: Candidate) -> bool:
+    """Return whether no output is left to the noise model alone. The errors of a plant without a path say nothing."""
+    return bool(compute_gains(candidate.fit).any(axis=1).all())
+
+
+def compare_deviations(fit: Fit, reference: Fit) -> Array:
+    """Return the ratios (m,) of the fits' one-step deviations."""
+    return np.asarray(np.linalg.norm(fit.model.root, axis=1) / np.linalg.norm(reference.model.root, axis=1))
+
+
+def _select_horizons(candidates: list[Candidate], has_feedback: bool) -> Mask:
+    """Return which of `HORIZONS` are evidence.
+
+    A controller's later actions reveal the noise. So under feedback a wrong plant can forecast better than the right
+    one, and only the first horizon counts against a model that passes its tests.
+    """
+    horizons = ~np.isnan(candidates[0].compute_log_errors())
+    if not has_feedback or any(each.assessment.is_exact for each in candidates):
+        return horizons
+    is_preferred = _mark_preferred(candidates)
+    if any(each.assessment.passes_tests or is_preferred[each] for each in candidates if each.fit.method != ARX):
+        horizons[1:] = False
+    return horizons
+
+
+def _mark_preferred(candidates: list[Candidate]) -> dict[Candidate, bool]:
+    lowest_bic = min(each.bic for each in candidates)
+    return {each: _is_preferred(each, each.bic == lowest_bic) for each in candidates}
 
 
 def _find_exclusions(candidates: list[Candidate]) -> dict[Candidate, str]:

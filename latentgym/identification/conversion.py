@@ -134,6 +134,7 @@ def convert_to_model(model: Realization, sample: Array, context: ModelContext) -
         initial_excess_cov=INITIAL_STATE_SCALE**2 * (states.T @ states) + np.eye(model.order),
         input_std=transform.scale[channels],
         input_correlation=context.input_correlation[channels],
+        time_unit=transform.time_unit,
     )
     return attach_registers(core, context.taps, transform.input_names) if has_delays else core
 
@@ -165,9 +166,7 @@ def convert_errors(
     from_signals[1 : -model.m, 0] = np.append(point.state, point.signals[tap_channels])
     left = to_rows @ errors.left
     right = from_signals.T @ errors.right
-    other = errors.alternative
-    alternative = None if other is None else convert_to_model(other.model, other.sample, context)
-    return ModelUncertainty(left, right, _make_square_root(errors.root), alternative, errors.alternative_weight)
+    return ModelUncertainty(left, right, _make_square_root(errors.root))
 
 
 def _make_square_root(root: Array) -> Array:

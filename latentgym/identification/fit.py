@@ -50,6 +50,10 @@ class Fit:
         status: why the optimiser stopped.
         evidence: how the sizes were chosen.
         estimate_errors: computes the errors of `model.matrix`, which is too costly to do for every candidate.
+        list_alternatives: likewise computes the method's other models that the data allow.
+        remove_level_shifts: returns the record without the level shifts that the method found, and the same plant with
+            the noise model of that record; None if there are none.
+        resting_outputs: the indices of those that are taken to start at rest.
         is_sparse: whether zeros in `model.matrix` separate the paths, so that its basis must stay as it is.
         dead_time: (m, p) in samples, if the method estimates it.
         stabilize: computes `stable_version`.
@@ -65,6 +69,9 @@ class Fit:
     status: Status
     evidence: OrderEvidence
     estimate_errors: Callable[[], ParameterErrors | None] = field(repr=False)
+    list_alternatives: Callable[[], list[WeightedFit]] = field(default=list, repr=False)
+    remove_level_shifts: Callable[[], tuple[Fit, Dataset] | None] = field(default=lambda: None, repr=False)
+    resting_outputs: tuple[int, ...] = ()
     is_sparse: bool = False
     dead_time: Estimate | None = None
     stabilize: Callable[[], Fit | None] | None = field(default=None, repr=False)
@@ -88,6 +95,20 @@ class Fit:
             return None if self.stable_version is None else change(self.stable_version)
 
         return change(self) if self.stabilize is None else replace(change(self), stabilize=stabilize)
+
+
+class WeightedFit(NamedTuple):
+    """An alternative to a fit.
+
+    Attributes:
+        fit: of the same record, or of its first rows.
+        weight: the probability that it is the right one.
+        has_own_errors: whether its parameters' errors count too, and not only its difference from the fit.
+    """
+
+    fit: Fit
+    weight: float
+    has_own_errors: bool = False
 
 
 def convert_version(version: Version, make_fit: Callable[[Version], Fit]) -> Fit:

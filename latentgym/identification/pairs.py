@@ -10,7 +10,7 @@ from latentgym.identification.data.dataset import Dataset
 from latentgym.identification.fit import Fit, Method
 from latentgym.identification.options import Constraints
 from latentgym.identification.stacking import stack_versions
-from latentgym.statespace.uncertainty import REST_POINT
+from latentgym.statespace.modes import REST_POINT
 
 
 def fit_by_output(method: Method, dataset: Dataset, constraints: Constraints) -> Fit:

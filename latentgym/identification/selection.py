@@ -6,12 +6,13 @@
 3. Take the lowest error, unless a preferred candidate is not significantly worse; see `comparison`.
 4. Fit the winner to all rows.
 
-A dead time, or a slow filter in open loop, also leads to step 2. Those mark a process log, on which the joint
-model can pass its tests with the wrong gain.
+A dead time also leads to step 2, and so does a slow lag under a slow input or, in open loop, with a slow filter. Those
+mark a process log, on which the joint model can give two responses one pole, and pass its tests with the wrong gain.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,13 +24,15 @@ from latentgym.identification.comparison import (
     MAX_ONE_STEP_RATIO,
     MIN_VALUES_PER_PARAMETER,
     choose_winner,
+    compare_deviations,
+    list_rivals,
     score_predictions,
 )
 from latentgym.identification.data.dataset import Dataset
 from latentgym.identification.data.history import select_history
 from latentgym.identification.data.imputation import needs_imputation
 from latentgym.identification.diagnostics import HORIZONS, CandidateSummary
-from latentgym.identification.fit import Fit, Method
+from latentgym.identification.fit import Fit, Method, WeightedFit
 from latentgym.identification.likelihood.moment_objective import count_required_lags
 from latentgym.identification.likelihood.optimizer import MAX_PARAMETERS, Status
 from latentgym.identification.likelihood.realization import MAX_EXACT_DEVIATION, Realization
@@ -42,6 +45,7 @@ MIN_HELD_OUT_ROWS = 10
 MIN_INPUT_MOVE = 0.5  # standard deviations
 MAX_FAST_MEMORY = 40  # lags; a filter that needs more is slow
 MIN_SLOW_POLE = 0.8
+MIN_WHITE_INPUT_SHARE = 0.5  # of independent samples; an input with fewer is slow
 
 ONLY_CANDIDATE = "won: the only candidate"
 FIT_ERRORS = (ValueError, np.linalg.LinAlgError)
@@ -54,11 +58,15 @@ class Selection(NamedTuple):
         assessment: of the winner's fit to all rows.
         reason: why it won.
         candidates: a summary of each candidate, the winner first; none if there was no comparison.
+        held_out: the assessment of the winner's fit to the training rows, if there was one.
+        list_rivals: returns the other candidates that the data allow.
     """
 
     assessment: Assessment
     reason: str
     candidates: tuple[CandidateSummary, ...] = ()
+    held_out: Assessment | None = None
+    list_rivals: Callable[[], tuple[WeightedFit, ...]] = tuple
 
 
 def select_fit(dataset: Dataset, constraints: Constraints, methods: Mapping[str, Method], scales: Array) -> Selection:
@@ -81,7 +89,7 @@ def select_fit(dataset: Dataset, constraints: Constraints, methods: Mapping[str,
         if selection:
             return selection
     try:
-        first = _assess_on_all_rows(fit_with_signs(methods[first_name], dataset, constraints), dataset)
+        first = assess_on_all_rows(fit_with_signs(methods[first_name], dataset, constraints), dataset)
     except FIT_ERRORS:
         selection = _compare_methods(dataset, constraints, methods, scales) if other_names else None
         if selection:
@@ -89,8 +97,8 @@ def select_fit(dataset: Dataset, constraints: Constraints, methods: Mapping[str,
         raise
     if not other_names and (first.fit.is_stable or first.passes_tests):
         return Selection(_complete_search(first, dataset, constraints, methods), ONLY_CANDIDATE)
-    may_drift = may_be_process_log and not constraints.has_feedback
-    if first.passes_tests and _is_well_determined(first, dataset, may_drift):
+    may_hide_gain = may_be_process_log and _may_hide_gain(first, constraints)
+    if first.passes_tests and _is_well_determined(first, dataset) and not may_hide_gain:
         return Selection(
             _complete_search(first, dataset, constraints, methods),
             "won: it passes its tests, with many samples per parameter",
@@ -101,10 +109,11 @@ def select_fit(dataset: Dataset, constraints: Constraints, methods: Mapping[str,
 
 def select_only_fit(fit: Fit, dataset: Dataset) -> Selection:
     """Return the selection of a fit to all rows that has no competitor."""
-    return Selection(_assess_on_all_rows(fit, dataset), ONLY_CANDIDATE)
+    return Selection(assess_on_all_rows(fit, dataset), ONLY_CANDIDATE)
 
 
-def _assess_on_all_rows(fit: Fit, dataset: Dataset) -> Assessment:
+def assess_on_all_rows(fit: Fit, dataset: Dataset) -> Assessment:
+    """Return the assessment of a fit to all of `dataset`, on its first `MAX_ROWS` rows."""
     head = dataset.take_rows(0, MAX_ROWS)
     return Assessment(fit, head, len(head))
 
@@ -115,7 +124,7 @@ def _fit_again(fit: Fit, dataset: Dataset, constraints: Constraints, methods: Ma
         fit = fit_with_signs(methods[fit.method], dataset, constraints, fit)
     except FIT_ERRORS as error:
         fit = replace(fit, notes=(*fit.notes, f"This is the candidate itself, as its final fit failed: {error}"))
-    return _assess_on_all_rows(fit, dataset)
+    return assess_on_all_rows(fit, dataset)
 
 
 def _complete_search(
@@ -141,18 +150,23 @@ def _shows_long_memory(dataset: Dataset, constraints: Constraints) -> bool:
     return select_history(dataset)[1] > MAX_FAST_MEMORY
 
 
-def _is_well_determined(assessment: Assessment, dataset: Dataset, may_drift: bool) -> bool:
-    """Return whether a fit to all rows has many samples per parameter, and no slow filter that may hide a drift."""
-    fit = assessment.fit
+def _is_well_determined(assessment: Assessment, dataset: Dataset) -> bool:
+    """Return whether a fit to all rows has many samples per parameter, or is exact."""
     if assessment.is_exact:
         return _has_exact_forecasts(assessment)
-    if _count_values(dataset) * assessment.independent_share < MIN_VALUES_PER_PARAMETER * fit.parameter_count:
+    independent_count = _count_values(dataset) * assessment.independent_share
+    return independent_count >= MIN_VALUES_PER_PARAMETER * assessment.fit.parameter_count
+
+
+def _may_hide_gain(assessment: Assessment, constraints: Constraints) -> bool:
+    """Return whether a joint model has a slow lag that may serve two paths, or both a path and a drift."""
+    fit = assessment.fit
+    if assessment.is_exact or not fit.is_stable or not _has_slow_lag(fit.model):  # `box-jenkins` has no unstable plants
         return False
-    if not may_drift or not fit.is_stable:  # `box-jenkins` has no unstable plants
+    if assessment.independent_share < MIN_WHITE_INPUT_SHARE:
         return True
-    return (
-        not _has_slow_lag(fit.model) or count_required_lags(fit.model, len(dataset), MAX_FAST_MEMORY) <= MAX_FAST_MEMORY
-    )
+    memory = count_required_lags(fit.model, len(assessment.dataset), MAX_FAST_MEMORY)
+    return memory > MAX_FAST_MEMORY and not constraints.has_feedback
 
 
 def _has_exact_forecasts(assessment: Assessment) -> bool:
@@ -211,15 +225,10 @@ def _compare_methods(
     else:
         final = _fit_again(winner.fit, dataset, constraints, methods)
     stable_version = final.fit.stable_version if winner.fit.is_stable else None
-    if stable_version and _compare_deviations(stable_version, final.fit) <= MAX_ONE_STEP_RATIO:
+    if stable_version and np.log(compare_deviations(stable_version, final.fit)).mean() <= np.log(MAX_ONE_STEP_RATIO):
         final = replace(final, fit=stable_version)
-    return Selection(final, reasons[winner], (*summaries, *failures))
-
-
-def _compare_deviations(fit: Fit, reference: Fit) -> float:
-    """Return the ratio of the fits' one-step deviations, as a geometric mean over the outputs."""
-    ratios = np.linalg.norm(fit.model.root, axis=1) / np.linalg.norm(reference.model.root, axis=1)
-    return float(np.exp(np.log(ratios).mean()))
+    rivals = partial(list_rivals, candidates, winner, constraints.has_feedback)
+    return Selection(final, reasons[winner], (*summaries, *failures), winner.assessment, rivals)
 
 
 def _split_rows(dataset: Dataset) -> tuple[int, int]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from latentgym.core.limits import MAX_CHANNELS, MAX_VALUES
 from latentgym.core.validation import Array
+from latentgym.data.time_units import choose_time_unit
 from latentgym.data.trajectory import Trajectory
 from latentgym.io.clocks import Clock, find_clock_positions, guess_clock, read_clock
 from latentgym.io.grid import IrregularTimeError, fit_grid
@@ -83,8 +84,16 @@ def read_run(source: Any, request: ReadRequest) -> Trajectory:
         y = np.full((len(signals), len(outputs)), np.nan)
         y[:, is_present] = signals[:, input_count:]
     input_names, output_names = ([channel.name for channel in group] for group in (inputs, outputs))
-    run = Trajectory(signals[:, :input_count], y, None, dt, input_names, output_names, table.strictly_proper)
+    time_unit = _get_time_unit(clocks, dt)
+    run = Trajectory(signals[:, :input_count], y, None, dt, input_names, output_names, table.strictly_proper, time_unit)
     return _report_run(run, table.source, origin)
+
+
+def _get_time_unit(clocks: list[Clock], dt: float | None) -> str:
+    """Return the unit that the time column names. Timestamps name none, so there the sample time decides."""
+    if clocks and clocks[0].unit:
+        return clocks[0].unit
+    return choose_time_unit(dt) if clocks and clocks[0].start > _YEAR else "s"
 
 
 def _find_channels(table: Table, keys: list[list[Any]], request: ReadRequest) -> list[list[_Channel]]:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from latentgym.core.validation import Array
 from latentgym.data.channels import normalize_name
+from latentgym.data.time_units import TIME_UNITS
 from latentgym.io.layout import STAMP
 from latentgym.io.table import Table, split_unit
 from latentgym.io.timestamps import (
@@ -22,20 +23,21 @@ from latentgym.io.timestamps import (
 )
 
 _SPELLINGS = {
-    1e-9: "ns nsec nanosecond",
-    1e-6: "us μs usec μsec micro microsecond",
-    1e-3: "ms msec milli millisec millisecond",
-    1.0: "s sec second",
-    60.0: "min minute",
-    3600.0: "h hr hour",
-    DAY: "d day",
+    "ns": "ns nsec nanosecond",
+    "us": "us μs usec μsec micro microsecond",
+    "ms": "ms msec milli millisec millisecond",
+    "s": "s sec second",
+    "min": "min minute",
+    "h": "h hr hour",
+    "d": "d day",
 }
-_SECONDS = {
-    word + plural: seconds
-    for seconds, words in _SPELLINGS.items()
+_UNITS = {
+    word + plural: unit
+    for unit, words in _SPELLINGS.items()
     for word in words.split()
     for plural in ("", "s")[: 1 + (len(word) > 1)]
 }
+_SECONDS = {word: TIME_UNITS[unit] for word, unit in _UNITS.items()}
 _TIME_NAME = re.compile(
     r"(?:elapsed|unix|epoch|utc|local)?(?:time(?:stamp)?|datetime|date|elapsed|epoch|zeit|temps)|t(?:out)?"
 )
@@ -52,6 +54,7 @@ class Clock(NamedTuple):
     seconds: Array
     doubt: str = ""
     is_counter: bool = False  # it shows dropped rows, and says nothing about the sample time
+    unit: str | None = None  # a key of `TIME_UNITS`, if the column names one
 
 
 def parse_time_name(name: str) -> str | None:
@@ -119,7 +122,7 @@ def read_clock(table: Table, position: int) -> Clock:
         instants, doubt = _read_stamps(table, position, unit)
     else:
         instants, doubt = _read_numbers(table, position, unit)
-    return Clock(position, instants.start, instants.seconds, doubt)
+    return Clock(position, instants.start, instants.seconds, doubt, unit=_UNITS.get(unit))
 
 
 def _read_stamps(table: Table, position: int, unit: str) -> tuple[Instants, str]:

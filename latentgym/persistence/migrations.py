@@ -4,12 +4,15 @@ A migration states what its version held, so it uses literals, and no constants 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from latentgym.core.archive import FORMAT_VERSION, Record
 from latentgym.identification import FitDiagnostics
+from latentgym.statespace.checks import ModelChecks
+from latentgym.statespace.uncertainty import Alternative, ModelUncertainty
 
 
 def _migrate_from_version_1(record: Record) -> Record:
@@ -55,17 +58,39 @@ def _migrate_from_version_2(record: Record) -> Record:
 
 
 def _migrate_from_version_3(record: Record) -> Record:
-    """Version 3 models have one tap per input, and their fits recorded neither candidates nor a dead time per pair."""
+    """Version 3 has one tap per input, times in seconds, at most one alternative, and no record of the candidates."""
     fields = dict(record.fields)
     match record.type:
         case "InnovationModel":
-            fields["input_taps"] = None
+            fields |= {"input_taps": None, "time_unit": "s"}
+        case "Trajectory" | "ChannelTransform":
+            fields["time_unit"] = "s"
+        case "ModelUncertainty":
+            other, weight = fields.pop("alternative"), fields.pop("alternative_weight")
+            fields["alternatives"] = () if other is None else (Alternative(other, weight),)
+            fields |= {"unidentified_inputs": (), "checks": ModelChecks(change_sample=fields.pop("change_sample"))}
+        case "SavedEstimator":
+            fields["learned"] = _copy_tests_to_checks(fields["learned"])
         case "FitDiagnostics":
             methods = {"joint": "state-space", "Box-Jenkins": "box-jenkins", "regularised ARX": "arx"}
             model_class = fields.pop("model_class")
             fields["method"] = methods.get(model_class, model_class)
             fields |= {"candidates": (), "dead_time": None, "dead_time_std": None}
     return Record(record.type, fields)
+
+
+def _copy_tests_to_checks(learned: dict[str, Any]) -> dict[str, Any]:
+    """Return an estimator's attributes, with the tests in its diagnostics also where the verdict reads them."""
+    uncertainty, diagnostics = learned.get("uncertainty_"), learned.get("diagnostics_")
+    if not isinstance(uncertainty, ModelUncertainty) or not isinstance(diagnostics, FitDiagnostics):
+        return learned
+    checks = replace(
+        uncertainty.checks,
+        whiteness_p_value=diagnostics.residuals.whiteness_p_value,
+        input_p_value=diagnostics.residuals.input_p_value,
+        feedback_inputs=tuple(range(len(learned["model_"].input_names))) if diagnostics.feedback else (),
+    )
+    return learned | {"uncertainty_": replace(uncertainty, checks=checks)}
 
 
 MIGRATIONS: dict[int, Callable[[Record], Record]] = {

@@ -18,11 +18,12 @@ from latentgym.online.moments import OnlineMoments
 from latentgym.online.update import OnlineFit, OnlineLimits
 from latentgym.persistence.migrations import migrate_record
 from latentgym.statespace.basis import StateBasis
+from latentgym.statespace.checks import ModelChecks
 from latentgym.statespace.delays import Taps
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.square_root_filter import ExcessCovariance
 from latentgym.statespace.system import LinearSystem
-from latentgym.statespace.uncertainty import ModelError, ModelUncertainty
+from latentgym.statespace.uncertainty import Alternative, ModelError, ModelUncertainty
 from latentgym.statespace.window_filter import WindowFilter
 
 
@@ -86,7 +87,9 @@ SCHEMA = {
     "OnlineLimits": RecordType(OnlineLimits, "min_order max_order may_shift has_feedback resolution ridge"),
     "OnlineMoments": RecordType(OnlineMoments, "factor count lags p m redundancy lag_state"),
     "Realization": RecordType(Realization, "matrix order feedthrough origin plant_order"),
-    "ChannelTransform": RecordType(ChannelTransform, "input_names output_names dt mean scale kept to_user notes"),
+    "ChannelTransform": RecordType(
+        ChannelTransform, "input_names output_names dt mean scale kept to_user notes time_unit"
+    ),
     "StateBasis": RecordType(StateBasis, "whitening responses rest_response u_offset"),
     "ExcessCovariance": RecordType(ExcessCovariance, "factors counts"),
     "Trajectory": RecordType(Trajectory, " ".join(TRAJECTORY_FIELDS)),
@@ -94,12 +97,18 @@ SCHEMA = {
     "InnovationModel": RecordType(
         InnovationModel,
         "A B C D K innovation_cov u_offset y_offset drift dt input_names output_names initial_mean "
-        f"initial_excess_cov {_INPUT_MODEL} input_taps",
+        f"initial_excess_cov {_INPUT_MODEL} input_taps time_unit",
     ),
     "Taps": RecordType(Taps, "channels lags"),
     "WindowFilter": RecordType(WindowFilter, f"encoder center readout innovation_cov {_INPUT_MODEL}"),
     "ModelUncertainty": RecordType(
-        ModelUncertainty, "left right root alternative alternative_weight change_sample model_error"
+        ModelUncertainty, "left right root alternatives unidentified_inputs checks model_error"
+    ),
+    "Alternative": RecordType(Alternative, "model weight uncertainty"),
+    "ModelChecks": RecordType(
+        ModelChecks,
+        "whiteness_p_value input_p_value nonlinearity_p_value nonlinear_share change_sample persistence_ratios "
+        "held_out_ratios step_sizes ambiguous_inputs feedback_inputs periodic_inputs",
     ),
     "ModelError": RecordType(ModelError, "poles mean root to_outputs"),
     "FitDiagnostics": RecordType(

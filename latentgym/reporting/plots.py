@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from latentgym.core.validation import Array
+from latentgym.data.time_units import make_time_axis
 from latentgym.data.trajectory import Trajectory
 from latentgym.identification import FitDiagnostics, ResidualTests
 from latentgym.statespace.model import InnovationModel
@@ -170,7 +171,8 @@ def plot_regret(runs: pd.DataFrame) -> Figure:
 def plot_outputs(tail: Trajectory, scored: dict[str, Any]) -> Figure:
     """Measured against predicted and simulated outputs, over the start of the held-out tail."""
     y = tail.y[:MAX_POINTS, :MAX_PANELS]
-    times = np.arange(len(y)) * (tail.dt or 1)
+    axis = make_time_axis(tail.dt, tail.time_unit)
+    times = np.arange(len(y)) * axis.step
     figure, axes = make_grid(y.shape[1], 2, width=5.5, height=max(2.0, 3.2 / y.shape[1]), sharex=True)
     for channel, pair in enumerate(axes):
         for ax, kind in zip(pair, ("predicted", "simulated"), strict=True):
@@ -185,7 +187,7 @@ def plot_outputs(tail: Trajectory, scored: dict[str, Any]) -> Figure:
     axes[0, 0].set_title("Prediction, one step ahead")
     axes[0, 1].set_title("Simulation, from the inputs alone")
     for ax in axes[-1]:
-        ax.set_xlabel(("seconds" if tail.dt else "samples") + " into the held-out tail")
+        ax.set_xlabel(f"time into the held-out tail ({axis.unit})")
     add_legend(figure, axes[0, 0])
     return figure
 
@@ -220,32 +222,16 @@ def plot_order(estimator: Any) -> Figure | None:
     return figure
 
 
-def plot_dynamics(models: dict[str, InnovationModel]) -> Figure:
-    """The poles, and the gain from each input to each output (the first four of each)."""
-    first = next(iter(models.values()))
-    inputs = np.flatnonzero(first.B.any(axis=0) | first.D.any(axis=0))[:4]
-    m, p = min(len(first.C), 4), len(inputs)
-    figure = Figure(figsize=(11 if p else 4.5, max(3.6, 2.0 * m * bool(p))), layout="constrained")
-    parts = figure.subfigures(1, 1 + bool(p), squeeze=False, width_ratios=[1, 2][: 1 + bool(p)])[0]
-    ax, circle = parts[0].subplots(), np.exp(1j * np.linspace(0, 2 * np.pi, 200))
+def plot_poles(models: dict[str, InnovationModel]) -> Figure:
+    """The poles of each model, without those of dead time, and the unit circle."""
+    figure = Figure(figsize=(4.5, 4.0), layout="constrained")
+    ax, circle = figure.subplots(), np.exp(1j * np.linspace(0, 2 * np.pi, 200))
     ax.plot(circle.real, circle.imag, color="grey", linewidth=0.8)
     for number, (label, model) in enumerate(models.items()):
-        ax.plot(
-            model.core.poles.real, model.core.poles.imag, "x+1234"[number % 6], markersize=8, label=escape_math(label)
-        )
-    ax.set(title="Poles", aspect="equal")
+        poles = model.core.poles
+        ax.plot(poles.real, poles.imag, "x+1234"[number % 6], markersize=8, label=escape_math(label))
+    ax.set(aspect="equal")
     ax.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.1))
-    if p:
-        axes = parts[1].subplots(m, p, squeeze=False, sharex=True)
-        omega = np.pi * np.logspace(-3, 0, 300) / (first.dt or 1)
-        for model in models.values():
-            gains = np.abs(model.frequency_response(omega))[:, :, inputs]
-            for (i, j), ax in np.ndenumerate(axes):
-                ax.semilogx(omega, 20 * np.log10(np.where(gains[:, i, j] > 0, gains[:, i, j], np.nan)), linewidth=1)
-                ax.set_title(escape_math(f"{first.input_names[inputs[j]]} to {first.output_names[i]}"), fontsize=9)
-                ax.grid(alpha=0.25)
-        parts[1].supxlabel("rad/s" if first.dt else "rad/sample", fontsize=10)
-        parts[1].supylabel("gain (dB)", fontsize=10)
     return figure
 
 

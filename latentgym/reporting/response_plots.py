@@ -1,10 +1,13 @@
 """Figures of one fitted model, with 95% bands."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from matplotlib.figure import Figure
 from scipy.signal import welch
 
 from latentgym.core.validation import Array
+from latentgym.data.time_units import make_time_axis
 from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.estimators.analysis import ModelEstimator
 from latentgym.evaluation.validation import score_horizons
@@ -21,21 +24,33 @@ def plot_step_response(estimator: ModelEstimator, steps: int | None = None) -> F
     response = estimator.compute_step_response(steps or _choose_steps(model))
     m, p = min(len(model.C), MAX_PANELS), min(len(model.input_names), MAX_INPUTS)
     figure, axes = make_grid(m, p, width=max(11 / p, 2.8), height=max(1.7, 3.0 / m), sharex=True)
-    times = np.arange(len(response.mean)) * (model.dt or 1)
+    times = np.arange(len(response.mean)) * model.time_axis.step
     for (i, j), ax in np.ndenumerate(axes):
         mean, band = response.mean[:, i, j], 1.96 * response.std[:, i, j]
         ax.plot(times, mean)
         ax.fill_between(times, mean - band, mean + band, alpha=0.25)
-        ax.set_title(escape_math(f"{model.input_names[j]} to {model.output_names[i]}"), fontsize=9)
-    figure.supxlabel("seconds" if model.dt else "samples", fontsize=10)
+        ax.set_title(_name_pair(model, i, j, band), fontsize=9)
+    figure.supxlabel(f"time ({model.time_axis.unit})", fontsize=10)
     return figure
 
 
-def plot_frequency_response(estimator: ModelEstimator, data: Trajectory | list[Trajectory] | None = None) -> Figure:
-    """Return Bode magnitude and phase for each input and output. With `data`, unexcited frequencies are shaded."""
+def plot_frequency_response(
+    estimator: ModelEstimator,
+    data: Trajectory | list[Trajectory] | None = None,
+    *,
+    others: Mapping[str, InnovationModel] | None = None,
+) -> Figure:
+    """Return Bode magnitude and phase for each input and output.
+
+    With `data`, unexcited frequencies are shaded. The magnitudes of the `others` are drawn too, under their labels.
+    """
     model = _require_inputs(estimator)
-    omega = np.geomspace(min(0.5 / _choose_steps(model), 0.01), np.pi, 300) / (model.dt or 1)
-    response = estimator.compute_frequency_response(omega)
+    angles = np.geomspace(min(0.5 / _choose_steps(model), 0.01), np.pi, 300)  # rad/sample
+    response = estimator.compute_frequency_response(angles / (model.dt or 1))
+    other_responses = {
+        label: other.frequency_response(angles / (model.dt or 1)) for label, other in (others or {}).items()
+    }
+    omega = angles / model.time_axis.rate_step
     m, p = min(len(model.C), MAX_PANELS), min(len(model.input_names), MAX_INPUTS)
     figure, axes = make_grid(2 * m, p, width=max(11 / p, 2.8), height=max(1.2, 2.0 / m), sharex=True)
     u = None if data is None else model.select_signals(max(as_runs(data), key=len))[0]
@@ -52,12 +67,17 @@ def plot_frequency_response(estimator: ModelEstimator, data: Trajectory | list[T
             bottom.semilogx(omega, phase)
             bottom.fill_between(omega, phase - angle, phase + angle, alpha=0.25)
             bottom.set_ylim(bottom=max(bottom.get_ylim()[0], phase[0] - 540))  # dead time turns the phase without end
-        top.set_title(escape_math(f"{model.input_names[j]} to {model.output_names[i]}"), fontsize=9)
+            for number, (label, other) in enumerate(other_responses.items(), start=1):
+                top.loglog(omega, np.abs(other[:, i, j]), f"C{number}--", linewidth=1, label=escape_math(label))
+        top.set_title(_name_pair(model, i, j, spread), fontsize=9)
+        top.tick_params(axis="y", which="minor", labelleft=False)  # they would overlap in so low a panel
         top.set_ylabel("gain"), bottom.set_ylabel("phase (°)")
         for ax in (top, bottom) if u is not None else ():
-            unexcited = ~_find_excited(u[:, j], omega * (model.dt or 1))  # type: ignore[index]
+            unexcited = ~_find_excited(u[:, j], angles)  # type: ignore[index]
             ax.fill_between(omega, 0, 1, unexcited, color="grey", alpha=0.15, transform=ax.get_xaxis_transform())
-    figure.supxlabel(("rad/s" if model.dt else "rad/sample") + "; grey: not excited" * (u is not None), fontsize=10)
+    figure.supxlabel(f"rad/{model.time_axis.rate_unit}" + "; grey: not excited" * (u is not None), fontsize=10)
+    if axes[0, 0].get_legend_handles_labels()[0]:
+        add_legend(figure, axes[0, 0])
     return figure
 
 
@@ -80,13 +100,20 @@ def plot_horizon_fit(estimator: ModelEstimator, data: Trajectory | list[Trajecto
 def plot_inputs(data: Trajectory) -> Figure:
     """Return the first rows of each input."""
     u = data.u[:MAX_POINTS, :MAX_PANELS]
+    axis = make_time_axis(data.dt, data.time_unit)
     figure, axes = make_grid(u.shape[1], 1, width=11, height=1.5, sharex=True)
     for ax, signal, name in zip(axes[:, 0], u.T, data.input_names, strict=False):
         known = np.flatnonzero(~np.isnan(signal))
-        ax.step(known * (data.dt or 1), signal[known], where="post", linewidth=1)
+        ax.step(known * axis.step, signal[known], where="post", linewidth=1)
         ax.set_ylabel(escape_math(name))
-    axes[-1, 0].set_xlabel("seconds" if data.dt else "samples")
+    axes[-1, 0].set_xlabel(f"time ({axis.unit})")
     return figure
+
+
+def _name_pair(model: InnovationModel, i: int, j: int, band: Array) -> str:
+    """Return a panel's title. An infinite band cannot be drawn, so the title says so."""
+    name = escape_math(f"{model.input_names[j]} to {model.output_names[i]}")
+    return f"{name}: not determined" if np.isinf(band).all() else name
 
 
 def _require_inputs(estimator: ModelEstimator) -> InnovationModel:

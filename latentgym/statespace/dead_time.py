@@ -2,21 +2,24 @@
 
 import numpy as np
 
+from latentgym.core.validation import Array, Indices, Mask
 from latentgym.statespace.model import InnovationModel
-from latentgym.statespace.uncertainty import Estimate, ModelUncertainty, compute_step_response
+from latentgym.statespace.responses import compute_step_response
+from latentgym.statespace.uncertainty import Estimate, ModelUncertainty
 
 MIN_RESPONSE_SCORE = 4.0  # standard deviations
 MIN_HINT_SCORE = 1.5
 MIN_RESPONSE_SHARE = 1e-9  # of the largest value; a smaller one is rounding
+MIN_GRADUAL_RATIO = 1.02  # of successive rises
 EXTRA_STEPS = 50  # in which a slow response becomes significant
 
 
 def measure_dead_time(model: InnovationModel, uncertainty: ModelUncertainty) -> Estimate:
-    """Return the whole samples for which each step response is not significant, beyond the one of a sampled plant.
+    """Return the samples for which each step response is not significant, beyond the one of a sampled plant.
 
     Returns:
         `.mean` and `.std`, each (m, p); NaN for a pair whose response never is significant. The deviation counts the
-        rounding to whole samples, and the samples before that in which the response may already have begun.
+        sampling, and the samples in which the response may already have begun.
     """
     step_count = int(model.taps.lags.max(initial=0)) + model.core.order + EXTRA_STEPS
     with np.errstate(over="ignore", invalid="ignore"):
@@ -26,5 +29,22 @@ def measure_dead_time(model: InnovationModel, uncertainty: ModelUncertainty) -> 
         is_significant = size > MIN_RESPONSE_SCORE * std
         onsets = is_significant.argmax(axis=0)
         hint_counts = np.sum((size > MIN_HINT_SCORE * std) & (np.arange(step_count)[:, None, None] < onsets), axis=0)
-    mean = np.where(is_significant.any(axis=0), (onsets - 1).clip(0), np.nan)
-    return Estimate(mean, np.sqrt(1 / 12 + hint_counts**2) + 0 * mean)
+        fractions, is_gradual = _inspect_onsets(size, std, onsets)
+    mean = np.where(is_significant.any(axis=0), (onsets - 1).clip(0) + fractions, np.nan)
+    return Estimate(mean, np.sqrt(1 / 12 + hint_counts**2 + is_gradual / 3) + 0 * mean)
+
+
+def _inspect_onsets(size: Array, std: Array, onsets: Indices) -> tuple[Array, Mask]:
+    """Return (m, p) the fraction of a sample by which each response starts late, and whether it starts gradually.
+
+    A fraction makes the first rise smaller than the second. So does a further lag, but then the third is larger still,
+    and an earlier sample may be too small to show.
+    """
+    rows = np.minimum(onsets + np.arange(3)[:, None, None], len(size) - 1)
+    first, second, third = np.diff(np.take_along_axis(size, rows, axis=0), axis=0, prepend=0.0)
+    is_gradual = (onsets > 0) & (third > MIN_GRADUAL_RATIO * second)
+    # With the fraction f and the decay d, the first two rises are in the ratio 1 - f to f + d (1 - f).
+    decay = (third / second.clip(1e-300)).clip(0, 1)
+    late_part = second - decay * first
+    is_late = (onsets > 0) & ~is_gradual & (late_part > MIN_RESPONSE_SCORE * np.take_along_axis(std, rows, axis=0)[1])
+    return np.where(is_late, late_part / (first + late_part).clip(1e-300), 0.0), is_gradual

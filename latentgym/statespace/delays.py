@@ -52,10 +52,13 @@ class Taps(NamedTuple):
     @property
     def source_indices(self) -> Indices:
         """(k,): the index of each tap's signal in the vector (delay states, u[t])."""
-        lengths = self.register_lengths
-        register_starts = np.cumsum(lengths) - lengths
+        return self.locate_sources(self.register_lengths)
+
+    def locate_sources(self, register_lengths: Indices) -> Indices:
+        """Return `source_indices` for registers of these lengths (p,), which must reach every tap."""
+        register_starts = np.cumsum(register_lengths) - register_lengths
         in_registers = register_starts[self.channels] + self.lags - 1
-        in_inputs = lengths.sum() + self.channels
+        in_inputs = register_lengths.sum() + self.channels
         return np.where(self.lags > 0, in_registers, in_inputs)
 
     def with_delays(self, delays: Indices | int) -> Taps:

@@ -6,10 +6,11 @@ from numpy.typing import ArrayLike
 from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory
 from latentgym.statespace.model import Forecast, InnovationModel
-from latentgym.statespace.uncertainty import ModelUncertainty, perturb_model
+from latentgym.statespace.uncertainty import ModelUncertainty, list_gaussian_components, perturb_model
 
 MAX_PAST_ROWS = 3000
 PROBE_COUNT = 16  # random directions that estimate the variance due to the parameters
+MIN_PROBE_COUNT = 4  # for any one model of the mixture
 PROBE_SIZE = 1e-3  # standard deviations; small enough to leave the filter stable
 MIN_PAST_WINDOWS = 4  # a horizon is checked on the past only if that holds this many of its length
 
@@ -21,13 +22,18 @@ def forecast_with_model_error(
     forecast, recent = model.forecast(data, u, steps), data[-MAX_PAST_ROWS:]
     if not uncertainty.root.any():
         return forecast
-    reference = model.forecast(recent, u, steps).mean
-    noises = np.random.default_rng(0).standard_normal((PROBE_COUNT, len(uncertainty.root))) * PROBE_SIZE
-    changes = [perturb_model(model, uncertainty, noise).forecast(recent, u, steps).mean - reference for noise in noises]
     variance = forecast.std**2 * _measure_variance_ratio(model, recent, forecast.std**2)
-    variance += np.mean(np.square(changes), axis=0) / PROBE_SIZE**2
-    if other := uncertainty.alternative:
-        variance += uncertainty.alternative_weight * (other.forecast(recent, u, steps).mean - reference) ** 2
+    components = list_gaussian_components(model, uncertainty)
+    models = dict.fromkeys([model, *(each.model for each in uncertainty.alternatives)])
+    means = {each: each.forecast(recent, u, steps).mean for each in models}
+    rng = np.random.default_rng(0)
+    for each, errors, weight in components:
+        probe_count = max(round(weight * PROBE_COUNT), MIN_PROBE_COUNT)
+        probes = PROBE_SIZE * rng.standard_normal((probe_count, len(errors.root)))
+        changes = [perturb_model(each, errors, probe).forecast(recent, u, steps).mean - means[each] for probe in probes]
+        variance += weight * np.mean(np.square(changes), axis=0) / PROBE_SIZE**2
+    for alternative in uncertainty.alternatives:
+        variance += alternative.weight * (means[alternative.model] - means[model]) ** 2
     return Forecast(forecast.mean, np.sqrt(variance))
 
 

@@ -1,6 +1,7 @@
 """Held-out scores on the tail of a record."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -54,7 +55,7 @@ class HoldoutSplit:
         if not self.scored_runs or (holdout < 1 and not self.head):
             raise ValueError(f"Too little data: {lengths.sum()} sample(s) cannot be split for scoring.")
         u, y = self.stack_tail(lambda run: run.u), self.stack_tail(lambda run: run.y)
-        self.tail = Trajectory(u, y, None, runs[0].dt, runs[0].input_names, runs[0].output_names)
+        self.tail = replace(runs[0], u=u, y=y, x=None)
 
     def stack_tail(self, compute_signal: Callable[[Trajectory], Array]) -> Array:
         """Return `compute_signal(run)` of each whole run, reduced to the scored rows."""

@@ -21,6 +21,7 @@ from latentgym.core.runtime import import_optional
 from latentgym.core.validation import (
     Array,
     Indices,
+    as_choice,
     as_count,
     as_floats,
     as_matrix,
@@ -30,6 +31,7 @@ from latentgym.core.validation import (
     as_symmetric,
 )
 from latentgym.data.channels import as_channel_names, make_default_names
+from latentgym.data.time_units import TIME_UNITS, TimeAxis, make_time_axis
 from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.statespace.continuous import convert_to_continuous
 from latentgym.statespace.delays import (
@@ -100,6 +102,7 @@ class InnovationModel(Immutable):
         initial_mean, initial_excess_cov: the prior of x[0], without the delay states. The covariance is in
             excess of the steady one, so None starts the filter at the gain K.
         input_std, input_correlation: (p,) the AR(1) model that imputes a missing input. By default it is held.
+        time_unit: in which summaries and plots show times. `dt` is in seconds.
     """
 
     A: Array
@@ -120,6 +123,7 @@ class InnovationModel(Immutable):
     input_std: Array
     input_correlation: Array
     input_taps: Taps | None
+    time_unit: str
 
     def __init__(
         self,
@@ -141,6 +145,7 @@ class InnovationModel(Immutable):
         input_std: ArrayLike = 0.0,
         input_correlation: ArrayLike = 1.0,
         input_taps: Taps | None = None,
+        time_unit: str = "s",
     ) -> None:
         vars(self).update(as_dynamics(A, B, C, D))
         n, (m, p) = len(self.A), self.D.shape
@@ -164,6 +169,7 @@ class InnovationModel(Immutable):
             input_std=as_per_channel(input_std, "input_std", p),
             input_correlation=as_per_channel(input_correlation, "input_correlation", p),
             input_taps=input_taps,
+            time_unit=as_choice(time_unit, "time_unit", tuple(TIME_UNITS)),
         )
         if p and (min(self.input_std.min(), self.input_correlation.min()) < 0 or self.input_correlation.max() > 1):
             raise ValueError(
@@ -201,6 +207,11 @@ class InnovationModel(Immutable):
     def order(self) -> int:
         """The number of states, delay states included."""
         return len(self.A)
+
+    @property
+    def time_axis(self) -> TimeAxis:
+        """The sample time in `time_unit`, with that unit's name; in samples if `dt` is None."""
+        return make_time_axis(self.dt, self.time_unit)
 
     @cached_property
     def taps(self) -> Taps:
@@ -428,15 +439,22 @@ class InnovationModel(Immutable):
         return TorchFilter(self, trainable)
 
     def to_continuous(self) -> control.StateSpace:
-        """Return the continuous-time plant whose zero-order-hold sampling is this one, without any dead time.
+        """Return the continuous-time plant whose zero-order-hold sampling is this one.
 
-        That leaves out `input_delays` and the further dead time of each pair: the taps of each input are summed.
-        Modes that the inputs do not drive are left out. Without a sample time, time is in samples.
+        python-control has no dead time, so the result holds it in the attribute `dead_time` (m, p), in seconds. Modes
+        that the inputs do not drive are left out. Without a sample time, time is in samples.
+
+        Raises:
+            ValueError: if a real pole is negative, and too slow to stand for dead time.
         """
-        core = self.core
-        B = self.taps.sum_by_input(core.B)
-        matrices = convert_to_continuous(core.A, B, core.C, self.dt or 1.0)
-        return make_state_space((*matrices, self.D), 0, self.input_names, self.output_names)
+        core, taps, dt = self.core, self.taps, self.dt or 1.0
+        *matrices, delays = convert_to_continuous(core.A, taps.sum_by_input(core.B), core.C, self.D, dt)
+        plant = make_state_space(matrices, 0, self.input_names, self.output_names)
+        # Two adjacent taps share a fractional dead time, in proportion to their effects.
+        effects = np.abs(core.impulse_response(core.order + 1)).sum(axis=0)
+        totals = taps.sum_by_input(effects)
+        plant.dead_time = dt * (taps.sum_by_input(effects * taps.lags) / totals.clip(1e-300) + delays * (totals > 0))
+        return plant
 
     def filter_to_control(self) -> control.StateSpace:
         """Return the steady filter as a python-control StateSpace from (u, y) to (yhat, x), in deviations."""

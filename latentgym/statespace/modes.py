@@ -6,6 +6,7 @@ from scipy.linalg import eig, null_space, orth
 from latentgym.core.linalg import replace_zero_scales
 from latentgym.core.validation import Array
 
+REST_POINT = 1 + 1e-11  # z = 1, but off any pole of an undriven random walk
 MAX_UNDRIVEN_COUPLING = 1e-8  # relative to each input's effect on all states
 
 

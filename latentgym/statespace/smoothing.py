@@ -1,7 +1,11 @@
 """The fixed-interval smoother, by the adjoint recursion (Durbin and Koopman 2012, section 4.4)."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import numpy as np
 
+from latentgym.core.linalg import compute_observability, compute_signed_factors, compute_spectral_radius
 from latentgym.core.recursion import iterate_chunks
 from latentgym.core.runtime import compile_kernel
 from latentgym.core.validation import Array, Indices, Mask
@@ -11,6 +15,19 @@ from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.uncertainty import Estimate
 
 STEADY_TOLERANCE = 1e-12  # of the adjoint's covariance, whose recursion is skipped once it is steady
+MAX_PRIOR_RATIO = (
+    1e5  # of the prior's variance in an output, to its innovation's; the rounding error grows as its square
+)
+FORGETTING_TIME_CONSTANTS = 40.0
+
+
+class _Smoothed(NamedTuple):
+    """The outputs (T, m) and the states (T, n), with the adjoint of x[0] and its covariance."""
+
+    outputs: Estimate
+    states: Estimate
+    adjoint: Array
+    adjoint_cov: Array
 
 
 def smooth_outputs(model: InnovationModel, data: Trajectory) -> Estimate:
@@ -18,15 +35,68 @@ def smooth_outputs(model: InnovationModel, data: Trajectory) -> Estimate:
     y = model.select_signals(data)[1]
     if not np.isnan(y).any():
         return Estimate(y.copy(), np.zeros(y.shape))
-    return _run_smoother(model, data, np.zeros((0, 0)))[0]
+    return _smooth_under_any_prior(model, data, np.zeros((0, 0))).outputs
 
 
 def smooth_states(model: InnovationModel, error_cov: Array, data: Trajectory) -> Estimate:
     """Return x[t|T] (T, n), for a model whose predicted state has the steady covariance `error_cov`."""
-    return _run_smoother(model, data, np.array(error_cov))[1]
+    return _smooth_under_any_prior(model, data, np.array(error_cov)).states
 
 
-def _run_smoother(model: InnovationModel, data: Trajectory, error_cov: Array) -> tuple[Estimate, Estimate]:
+def _smooth_under_any_prior(model: InnovationModel, data: Trajectory, error_cov: Array) -> _Smoothed:
+    """Run the recursion under a narrow part of the prior, and add the posterior of the remainder (de Jong, 1991).
+
+    The recursion subtracts from the prior covariance, which would cancel all digits of a wide one.
+    """
+    narrow_share = _compute_narrow_share(model)
+    if model.initial_excess_cov is None or narrow_share == 1:
+        return _run_smoother(model, data, error_cov)
+    narrow = replace(model, initial_excess_cov=narrow_share * model.initial_excess_cov)
+    result = _run_smoother(narrow, data, error_cov)
+
+    # The remainder is L' S L for signs S, as an excess may be negative. Its posterior is L' (S + L N L')^-1 L.
+    positive, negative = compute_signed_factors((1 - narrow_share) * model.initial_excess_cov)
+    factor = np.vstack([positive, negative])
+    signs = np.repeat([1.0, -1.0], [len(positive), len(negative)])
+    precisions, axes = np.linalg.eigh(np.diag(signs) + factor @ result.adjoint_cov @ factor.T)
+
+    # The smoother is linear, so on zero signals it gives its response to an initial state.
+    head = data[: _count_remembered_rows(narrow, data)]
+    zero_data = replace(head, u=0 * head.u, y=0 * head.y)
+    centered = replace(narrow, u_offset=0.0, y_offset=0.0, drift=0.0)  # type: ignore[arg-type]
+    estimates = result.outputs, result.states
+    variances = [each.std[: len(head)] ** 2 for each in estimates]
+    for direction, precision in zip(axes.T @ factor, precisions, strict=True):
+        response = _run_smoother(replace(centered, initial_mean=direction), zero_data, error_cov)
+        for estimate, variance, change in zip(estimates, variances, (response.outputs, response.states), strict=True):
+            estimate.mean[: len(head)] += change.mean * (direction @ result.adjoint) / precision
+            variance += change.mean**2 / precision
+    for estimate, variance in zip(estimates, variances, strict=True):
+        estimate.std[: len(head)] = np.sqrt(variance.clip(0))
+    return result
+
+
+def _compute_narrow_share(model: InnovationModel) -> float:
+    """Return the largest share of `initial_excess_cov`, at most 1, that keeps it within `MAX_PRIOR_RATIO`."""
+    if model.initial_excess_cov is None:
+        return 1.0
+    noise_variances = model.innovation_cov.diagonal()
+    responses = compute_observability(model.core.A, model.core.C, model.core.order)
+    variances = np.vecdot(responses @ model.initial_excess_cov, responses)
+    ratios = variances / np.where(noise_variances > 0, noise_variances, np.inf)
+    return MAX_PRIOR_RATIO / max(float(ratios.max()), MAX_PRIOR_RATIO)
+
+
+def _count_remembered_rows(model: InnovationModel, data: Trajectory) -> int:
+    """Return the number of rows after which the filter has forgotten its initial state."""
+    core = model.core
+    radius = np.clip(compute_spectral_radius(core.A - core.K @ core.C), 0.1, 1 - 1e-12)
+    required_count = core.order - FORGETTING_TIME_CONSTANTS / np.log(radius)
+    complete_counts = np.cumsum(~np.isnan(data.y).any(axis=1))
+    return int(np.searchsorted(complete_counts, required_count)) + 1
+
+
+def _run_smoother(model: InnovationModel, data: Trajectory, error_cov: Array) -> _Smoothed:
     (u, y), core, (system, _, planner) = model.select_signals(data), model.core, model.filter_matrices
     u, input_std = model.prepare_inputs(u)
     n, m, state, excess, passes = core.order, len(core.C), np.array(model.initial_mean), planner.start.copy(), []
@@ -47,7 +117,7 @@ def _run_smoother(model: InnovationModel, data: Trajectory, error_cov: Array) ->
             input_std[rows], np.isnan(y[rows]), adjoint, adjoint_cov,
             outputs.mean[rows], outputs.std[rows], states.mean[rows], states.std[rows],
         )  # fmt: skip
-    return Estimate(np.where(np.isnan(y), outputs.mean, y), outputs.std), states
+    return _Smoothed(Estimate(np.where(np.isnan(y), outputs.mean, y), outputs.std), states, adjoint, adjoint_cov)
 
 
 @compile_kernel

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import sys
 
 import numpy as np
@@ -154,6 +155,22 @@ def test_episodes_of_a_module_id_go_to_numbered_files(run):
     assert [len(each) for each in lg.read(["run-0.csv", "run-1.csv"])] == [200, 200]
     with pytest.raises(SystemExit, match="--dt: these apply to a log"):
         run("compare random --dt 2")
+
+
+def test_the_report_leads_with_the_verdict_the_plant_and_the_candidates(run, tmp_path):
+    run("fit log.csv --inputs Q1 --outputs T1 --report report.html")
+    headings = re.findall(r"<h2>(.*?)</h2>", (tmp_path / "report.html").read_text("utf-8"))
+    assert headings[:4] == ["Verdict on learned-kalman", "Plant, with 95% intervals", "Candidates", "Scores"]
+    assert sum("frequency response" in heading for heading in headings) == 1
+
+
+def test_a_model_that_loses_to_the_last_sample_in_the_table_is_not_trusted(run, tmp_path):
+    """The input moves only in the first two thirds, so the noise model of those rows is wrong for the slow tail."""
+    rng = np.random.default_rng(0)
+    u = np.append(rng.standard_normal(2000), np.zeros(1000))
+    y = np.roll(u, 1) + np.append(0.3 * rng.standard_normal(2000), np.cumsum(0.01 * rng.standard_normal(1000)))
+    pd.DataFrame({"u1": u, "y1": y}).to_csv(tmp_path / "tail.csv", index=False)
+    assert "Trust: NONE" in run("fit tail.csv --method state-space")
 
 
 def test_predict_reports_a_fault(run):

@@ -103,7 +103,7 @@ def test_the_model_error_has_a_regressor_per_tap(coefficient, expected):
     mean = np.zeros((4 + 2, 2))
     mean[1, 0] = coefficient  # from the second tap of the first input; -0.5 reverses the sign of its gain
     error = ModelError(np.array([0.9]), mean, np.zeros((6, 1)), np.eye(2))
-    uncertainty = replace(make_uncertainty(model, 1e-4), model_error=error, alternative=model)
+    uncertainty = replace(make_uncertainty(model, 1e-4), model_error=error)
     problem = lg.LQG(model, setpoint=SETPOINT).problem
     assert (
         check_design(problem, sample_plants(problem, model, uncertainty), 1.0, 0.03).stability_probability == expected

@@ -8,9 +8,10 @@ from tapped_plants import PATHS, make_data, make_dense_model, make_estimator, ma
 
 import latentgym as lg
 from latentgym.estimators.batch_tracker import make_batch_tracker
-from latentgym.reporting.plots import plot_dynamics
+from latentgym.reporting.plots import plot_poles
 from latentgym.reporting.response_plots import plot_frequency_response, plot_step_response
 from latentgym.statespace.change_detection import ChangeDetector
+from latentgym.statespace.uncertainty import Alternative
 
 
 @pytest.fixture(params=PATHS)
@@ -66,12 +67,14 @@ def test_response_plots_have_a_column_per_input_and_cover_the_longest_lag(name):
     assert [ax.get_title() for ax in axes[:2]] == ["reflux to y1", "steam to y1"]
     assert axes[0].lines[0].get_xdata()[-1] > model.taps.lags.max() + 10
     assert len(plot_frequency_response(estimator, make_data(name)).axes) == 8
-    assert len(plot_dynamics({"model": model}).axes) == 5
+    assert len(plot_poles({"model": model}).axes[0].lines[1].get_xdata()) == model.core.order
 
 
 def test_a_saved_estimator_keeps_its_taps(name, tmp_path):
     model = make_tapped_model(name)
-    make_estimator(model, replace(make_uncertainty(model), alternative=model)).save(tmp_path / "model.npz")
+    make_estimator(model, replace(make_uncertainty(model), alternatives=(Alternative(model, 0.1),))).save(
+        tmp_path / "model.npz"
+    )
     loaded = lg.load(tmp_path / "model.npz")
-    for each in (loaded.model_, loaded.uncertainty_.alternative):
+    for each in (loaded.model_, loaded.uncertainty_.alternatives[0].model):
         np.testing.assert_equal(vars(replace(each)), vars(replace(model)))

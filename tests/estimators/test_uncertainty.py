@@ -1,6 +1,7 @@
 import copy
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import control
@@ -118,3 +119,10 @@ def test_conversions_refuse_what_they_cannot_do():
     with pytest.raises(ValueError, match="not positive"):
         lg.InnovationModel(-0.5, 1, 1, 0, 0).to_continuous()
     assert lg.InnovationModel(0.5, None, 1, None, 0.1).to_control().poles() == [0.5]
+
+
+def test_concurrent_first_calls_agree():
+    estimator = lg.LearnedKalman().fit(simulate(4))
+    with ThreadPoolExecutor(8) as pool:
+        deviations = list(pool.map(lambda _: estimator.compute_dc_gain().std.item(), range(8)))
+    assert deviations == [lg.LearnedKalman().fit(simulate(4)).compute_dc_gain().std.item()] * 8

@@ -14,7 +14,7 @@ ROUNDING_STD = np.sqrt(1 / 12)
     ("name", "expected"),
     [
         ("pairs", [[35, 1], [15, 30]]),
-        ("fractional", [[3, 0], [6, 0]]),
+        ("fractional", [[3.25, 0], [6, 0]]),
         ("missing path", [[2, np.nan], [9, 5]]),
         ("feedthrough", [[0, 0], [7, 2]]),
     ],
@@ -22,7 +22,7 @@ ROUNDING_STD = np.sqrt(1 / 12)
 def test_an_exact_model_gives_the_first_lag_of_each_path(name, expected, is_dense):
     model = make_dense_model(make_tapped_model(name)) if is_dense else make_tapped_model(name)
     dead_time = measure_dead_time(model, make_exact_uncertainty(model))
-    np.testing.assert_array_equal(dead_time.mean, expected)
+    np.testing.assert_allclose(dead_time.mean, expected)
     np.testing.assert_allclose(dead_time.std, np.where(np.isnan(expected), np.nan, ROUNDING_STD))
 
 

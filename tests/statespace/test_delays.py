@@ -22,7 +22,7 @@ from latentgym.statespace.delays import Taps
 from latentgym.statespace.equilibrium import shift_to_equilibrium
 from latentgym.statespace.model import attach_registers
 from latentgym.statespace.smoothing import smooth_outputs
-from latentgym.statespace.uncertainty import ModelUncertainty
+from latentgym.statespace.uncertainty import Alternative, ModelUncertainty
 
 OMEGA = np.array([0.0, 0.03, 0.4, 2.0])
 EVALUATIONS = {
@@ -212,7 +212,7 @@ def test_the_equilibrium_equals_that_of_the_dense_model(name):
 def test_response_bands_equal_those_of_the_dense_model(name, poles):
     model = make_tapped_model(name, poles)
     alternative = model.with_core(replace(model.core, B=1.1 * model.core.B))
-    uncertainty = replace(make_uncertainty(model, 1e-5), alternative=alternative, alternative_weight=1e-6)
+    uncertainty = replace(make_uncertainty(model, 1e-5), alternatives=(Alternative(alternative, 1e-6),))
     tapped = make_estimator(model, uncertainty)
     dense = make_estimator(make_dense_model(model), make_dense_uncertainty(model, uncertainty))
     np.testing.assert_allclose(tapped.compute_step_response(80), dense.compute_step_response(80), atol=1e-12)

@@ -36,3 +36,21 @@ def test_smoothing_matches_statsmodels(share, initial_cov, length):
     np.testing.assert_allclose(outputs.mean, np.where(missing, result.smoothed_state.T @ system.C.T, data.y), atol=1e-4)
     variances = (system.C @ covariances @ system.C.T + system.V).diagonal(axis1=1, axis2=2)
     np.testing.assert_allclose(outputs.std**2, variances * missing, atol=1e-6)
+
+
+@pytest.mark.parametrize("initial_cov", [1e6, 1e14, [1e10, 1e-6]])
+def test_a_wide_prior_gives_the_posterior_of_a_regression_on_all_states(initial_cov):
+    A, length = np.array([[1, 0.1], [0, 0.9]]), 30
+    y = np.cumsum(np.random.default_rng(0).normal(0, 0.1, length))
+    y[1] = np.nan
+    estimator = lg.Kalman(lg.LinearSystem(A, None, [[1, 0]], W=1e-3, V=1e-4), initial_cov=initial_cov)
+    prior_rows = np.eye(2, 2 * length) / np.sqrt(np.reshape(initial_cov, (-1, 1)))
+    process_rows = (np.eye(2 * length)[2:] - np.kron(np.eye(length - 1, length), A)) / np.sqrt(1e-3)
+    sensor_rows = np.eye(2 * length)[::2][~np.isnan(y)] / 0.01
+    covariance = np.linalg.inv(sum(rows.T @ rows for rows in (prior_rows, process_rows, sensor_rows)))
+    expected_mean = (covariance @ sensor_rows.T @ y[~np.isnan(y)] / 0.01).reshape(length, 2)
+    expected_std = np.sqrt(covariance.diagonal()).reshape(length, 2)
+    states, outputs = estimator.smooth_states(lg.Trajectory(y=y)), estimator.smooth_outputs(lg.Trajectory(y=y))
+    np.testing.assert_allclose(states.mean, expected_mean, atol=1e-6)
+    np.testing.assert_allclose(states.std, expected_std, rtol=1e-3)
+    assert outputs.std[1, 0] == pytest.approx(np.hypot(expected_std[1, 0], 0.01), rel=1e-3)

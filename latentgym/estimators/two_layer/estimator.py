@@ -14,6 +14,7 @@ from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.estimators.ambiguity import describe_undecided_inputs
 from latentgym.estimators.analysis import ModelEstimator
 from latentgym.estimators.base import accept_runs
+from latentgym.estimators.plant_summary import summarize_plant
 from latentgym.estimators.summary import describe_delays
 from latentgym.estimators.two_layer import adam
 from latentgym.estimators.two_layer.exact import make_regression
@@ -227,6 +228,7 @@ class TwoLayerAR(ModelEstimator):
         return "\n".join(
             [
                 f"Two-layer network with {sizes}; training loss {self.loss_:.4g}.",
+                *summarize_plant(self),
                 *describe_delays(self.model_),
                 *self.notes_,
             ]

@@ -13,6 +13,7 @@ from latentgym.identification.box_jenkins.output import (
     SCAN_ROUNDS,
     OutputModel,
     SearchSettings,
+    compute_nuisance,
     fit_output,
     search_output,
     separate_disturbance,
@@ -21,9 +22,10 @@ from latentgym.identification.box_jenkins.paths import MAX_POLE_COUNT, PathRules
 from latentgym.identification.box_jenkins.problem import Nuisance, PlantProblem, Record, Solution, make_problem
 from latentgym.identification.box_jenkins.realization import list_taps, realize_noise, realize_output
 from latentgym.identification.box_jenkins.refinement import compute_covariance, refine_plant
+from latentgym.identification.box_jenkins.structure_search import search_paths
 from latentgym.identification.data.dataset import Dataset
 from latentgym.identification.data.delays import count_max_delay
-from latentgym.identification.fit import Fit, OrderEvidence
+from latentgym.identification.fit import Fit, OrderEvidence, WeightedFit
 from latentgym.identification.likelihood.optimizer import Status, minimize_prediction_error
 from latentgym.identification.likelihood.realization import Realization
 from latentgym.identification.likelihood.sample_objective import make_sample_objective
@@ -40,6 +42,12 @@ MAX_COMPARED_ROWS = 10_000  # for the held-out score; the winner is fitted again
 MAX_FIT_ROWS = 200_000
 MAX_COMPARED_PAIRS = 36  # inputs x outputs; with more, the method runs only by request
 NOISE_WORK = 1e8  # multiplications, to refine one noise model
+RELAXED_WEIGHT = (
+    0.5  # the probability of the alternative with free delays, and with any term that is nearly significant
+)
+RELAXED_PENALTY = 3.0  # of -2 log-likelihood, per parameter
+MAX_LOG_DEVIATION = 0.5  # of a coefficient of that alternative
+MIN_DELAY = 1e-6  # samples; a path with this delay has a second tap
 MIN_FRACTION_SCORE = 3.0  # standard deviations from a whole delay, for a second tap
 
 
@@ -48,7 +56,7 @@ class _FinalOutput(NamedTuple):
 
     Attributes:
         solution: the plant, with whole delays where their fractions are not significant.
-        covariance: of its parameters.
+        problem: that it solves.
         dead_time: (2, p) the means and standard deviations; NaN without a path.
         noise_models: by order, of everything that the plant leaves.
         disturbance: that signal, as the only channel of a dataset.
@@ -56,7 +64,7 @@ class _FinalOutput(NamedTuple):
     """
 
     solution: Solution
-    covariance: Array
+    problem: PlantProblem
     dead_time: Array
     noise_models: list[NoiseModel]
     disturbance: Dataset
@@ -91,9 +99,50 @@ def fit(
         models = _limit_poles(part, constraints, models, constraints.order)
     outputs = [_finish_output(part, constraints, output, model) for output, model in enumerate(models)]
     noise_models = _select_noise_models(outputs, constraints.order)
-    parts = [_make_part(part, constraints, *each) for each in zip(outputs, noise_models, strict=True)]
-    dead_time = Estimate(*np.stack([output.dead_time for output in outputs], axis=1))
-    return replace(stack_fits(dataset, parts), dead_time=dead_time, refit=partial(fit, starts=models))
+    noises = [_realize_noise(part, constraints, *each) for each in zip(outputs, noise_models, strict=True)]
+
+    def stack_plants(solutions: Sequence[Solution]) -> Fit:
+        problems = [output.problem for output in outputs]
+        parts = [_make_part(part, constraints, *each) for each in zip(problems, solutions, noises, strict=True)]
+        remove_level_shifts = partial(_remove_level_shifts, part, constraints, outputs, solutions, noises)
+        return replace(stack_fits(dataset, parts), remove_level_shifts=remove_level_shifts)
+
+    def list_alternatives() -> list[WeightedFit]:
+        solutions = [_relax_structure(constraints, *each) for each in enumerate(outputs)]
+        if all(solution.plant == output.solution.plant for solution, output in zip(solutions, outputs, strict=True)):
+            return []
+        return [WeightedFit(stack_plants(solutions), RELAXED_WEIGHT, has_own_errors=True)]
+
+    return replace(
+        stack_plants([output.solution for output in outputs]),
+        dead_time=Estimate(*np.stack([output.dead_time for output in outputs], axis=1)),
+        list_alternatives=list_alternatives,
+        resting_outputs=tuple(index for index, model in enumerate(models) if not model.nuisance.has_initial_state),
+        refit=partial(fit, starts=models),
+    )
+
+
+def _remove_level_shifts(
+    dataset: Dataset,
+    constraints: Constraints,
+    outputs: Sequence[_FinalOutput],
+    solutions: Sequence[Solution],
+    noises: Sequence[Realization],
+) -> tuple[Fit, Dataset] | None:
+    """Return the plants with models of their stationary noise, and the record without the rest of the disturbance."""
+    is_shifted = [bool(output.problem.nuisance.shift_rows) and output.spacing == 1 for output in outputs]
+    if not any(is_shifted):
+        return None
+    stationary = replace(dataset, signals=dataset.signals.copy())
+    parts = []
+    for index, (output, solution, noise) in enumerate(zip(outputs, solutions, noises, strict=True)):
+        if is_shifted[index]:
+            stationary.y[:, index] -= compute_nuisance(output.problem, solution)
+            disturbance = separate_disturbance(output.problem, solution)
+            noise_models = fit_noise_models(disturbance.stationary, disturbance.bounds, constraints.history)
+            noise = realize_noise(min(noise_models, key=lambda model: model.score), output.spacing, len(dataset))
+        parts.append(_make_part(dataset, constraints, output.problem, solution, noise))
+    return stack_fits(stationary, parts), stationary
 
 
 def _find_excited_rows(dataset: Dataset, length: int) -> slice:
@@ -132,15 +181,19 @@ def _make_record(dataset: Dataset, constraints: Constraints, output: int) -> Rec
     )
 
 
+def _get_rules(constraints: Constraints, output: int) -> dict[int, PathRules]:
+    """Return the rules of each input that may have a path to `output`."""
+    return {
+        int(channel): PathRules(bool(constraints.feedthrough[channel]), float(constraints.delays[output, channel]))
+        for channel in np.flatnonzero(constraints.has_path[output])
+    }
+
+
 def _select_output_model(
     dataset: Dataset, constraints: Constraints, output: int, max_pole_count: int, start: OutputModel | None
 ) -> OutputModel:
     """Return one output's model. Its structure comes from at most `MAX_SEARCH_ROWS` rows."""
-    rules = {
-        int(channel): PathRules(bool(constraints.feedthrough[channel]), float(constraints.delays[output, channel]))
-        for channel in np.flatnonzero(constraints.has_path[output])
-    }
-    settings = SearchSettings(rules, max_pole_count, constraints.history)
+    settings = SearchSettings(_get_rules(constraints, output), max_pole_count, constraints.history)
     searched_rows = _find_excited_rows(dataset, MAX_SEARCH_ROWS)
     searched = dataset.take_rows(searched_rows.start, searched_rows.stop)
     refit_rounds = range(SCAN_ROUNDS, SCAN_ROUNDS + (MAX_REFIT_ROUNDS if constraints.polish else 1))
@@ -178,12 +231,9 @@ def _finish_output(dataset: Dataset, constraints: Constraints, output: int, mode
     """Refine the plant under its last noise model, and then model all that it leaves, drift and level shifts too."""
     problem = make_problem(_make_record(dataset, constraints, output), model.noise, model.nuisance)
     solution = refine_plant(problem, problem.solve(dict(sorted(model.plant.items()))))
-    covariance = compute_covariance(problem, solution)
     dead_time = np.full((2, dataset.p), np.nan)
-    index = -1
-    for channel, path in solution.plant.items():
-        index += path.pole_count + 1
-        dead_time[:, channel] = path.dead_time, np.sqrt(covariance[index, index])
+    for channel, deviations in _compute_deviations(problem, solution).items():
+        dead_time[:, channel] = solution.plant[channel].dead_time, deviations[-1]
     solution = _round_delays(problem, solution, dead_time[1])
 
     disturbance = separate_disturbance(problem, solution)
@@ -195,12 +245,50 @@ def _finish_output(dataset: Dataset, constraints: Constraints, output: int, mode
     series = replace(dataset.select_channels(np.zeros(0, dtype=np.int64), np.array([output])), signals=signal)
     return _FinalOutput(
         solution,
-        covariance,
+        problem,
         dead_time,
         noise_models,
         series.take_rows(problem.rows[0], problem.rows[0] + MAX_COMPARED_ROWS),
         spacing,
     )
+
+
+def _free_delays(solution: Solution) -> Solution:
+    """Return `solution` with each delay as a parameter, unless that was given or the path has feedthrough."""
+    plant = dict(solution.plant)
+    for channel, path in solution.plant.items():
+        if not (path.is_delay_fixed or path.has_feedthrough or path.delay % 1):
+            plant[channel] = path._replace(delay=path.delay + MIN_DELAY)
+    return solution._replace(plant=plant)
+
+
+def _relax_structure(constraints: Constraints, index: int, output: _FinalOutput) -> Solution:
+    """Return the plant of output `index` under a weak penalty, with no delay rounded.
+
+    The penalty that suits a choice drops terms of up to about three standard deviations, and their bias with them.
+    """
+    problem = replace(output.problem, parameter_penalty=RELAXED_PENALTY)
+    rules = _get_rules(constraints, index)
+    plant = {
+        channel: path._replace(is_delay_fixed=not np.isnan(rules[channel].dead_time))
+        for channel, path in output.solution.plant.items()
+    }
+    solution = refine_plant(problem, problem.solve(plant))
+    for channel in plant:
+        trial = search_paths(problem, solution, {channel: rules[channel]}, MAX_POLE_COUNT * len(plant), scans_all=False)
+        if trial is not solution and channel in trial.plant:
+            trial = problem.solve(dict(sorted(trial.plant.items())))
+            # A pole that nearly cancels a zero has errors that are far from Gaussian.
+            if _compute_deviations(problem, trial)[channel][:-1].max(initial=0.0) < MAX_LOG_DEVIATION:
+                solution = trial
+    return _free_delays(solution)
+
+
+def _compute_deviations(problem: PlantProblem, solution: Solution) -> dict[int, Array]:
+    """Return, by input, the deviations of its path's log coefficients and then of its delay."""
+    deviations = np.sqrt(compute_covariance(problem, _free_delays(solution)).diagonal())
+    stops = np.cumsum([path.pole_count + 1 for path in solution.plant.values()], dtype=np.int64)
+    return dict(zip(solution.plant, np.split(deviations, stops)[:-1], strict=True))
 
 
 def _round_delays(problem: PlantProblem, solution: Solution, deviations: Array) -> Solution:
@@ -230,6 +318,11 @@ def _select_noise_models(outputs: list[_FinalOutput], order: int | None) -> list
     return best[max(best)]
 
 
+def _realize_noise(dataset: Dataset, constraints: Constraints, output: _FinalOutput, noise: NoiseModel) -> Realization:
+    model = realize_noise(noise, output.spacing, len(dataset))
+    return _refine_noise_model(model, output.disturbance) if constraints.polish and noise.order else model
+
+
 def _refine_noise_model(model: Realization, disturbance: Dataset) -> Realization:
     """Return `model` nearer the maximum of the likelihood. An autoregression cannot notch out a sinusoid."""
     objective = make_sample_objective(disturbance, model.order)
@@ -239,14 +332,15 @@ def _refine_noise_model(model: Realization, disturbance: Dataset) -> Realization
     return minimize_prediction_error(objective, start, stable=True, work_limit=WorkLimit(NOISE_WORK)).model
 
 
-def _make_part(dataset: Dataset, constraints: Constraints, output: _FinalOutput, noise: NoiseModel) -> Fit:
+def _make_part(
+    dataset: Dataset, constraints: Constraints, problem: PlantProblem, solution: Solution, noise: Realization
+) -> Fit:
     """Return the fit of one output, for `stack_fits`."""
-    plant = output.solution.plant
-    noise_model = realize_noise(noise, output.spacing, len(dataset))
-    if constraints.polish and noise.order:
-        noise_model = _refine_noise_model(noise_model, output.disturbance)
+    plant = solution.plant
     levels = _get_input_levels(dataset, constraints)
-    model, estimate_errors = realize_output(output.solution, output.covariance, noise_model, levels, len(dataset))
+    model, estimate_errors = realize_output(
+        solution, partial(compute_covariance, problem, solution), noise, levels, len(dataset)
+    )
     lags = constraints.history or DEFAULT_LAGS
     return Fit(
         method=BOX_JENKINS,

@@ -140,6 +140,12 @@ def fit_output(
     return model
 
 
+def compute_nuisance(problem: PlantProblem, solution: Solution) -> Array:
+    """Return (T,) the fitted constant, ramp and level shifts."""
+    weights = solution.weights[len(solution.weights) - len(problem.fixed) :]
+    return np.asarray(weights @ make_nuisance_regressors(problem.record, problem.nuisance))
+
+
 def separate_disturbance(problem: PlantProblem, solution: Solution) -> Disturbance:
     """Return what the plant leaves of the output.
 
@@ -151,8 +157,7 @@ def separate_disturbance(problem: PlantProblem, solution: Solution) -> Disturban
     for channel, path in solution.plant.items():
         total -= solution.numerators[channel] @ filter_path(record.u[channel], record.bounds, path)
     total = total[problem.rows]
-    nuisance_weights = solution.weights[len(solution.weights) - len(problem.fixed) :]
-    levels = (nuisance_weights @ make_nuisance_regressors(record, problem.nuisance))[problem.rows]
+    levels = compute_nuisance(problem, solution)[problem.rows]
     free = [
         compute_free_responses(path.coefficients, problem.first_rows, len(record.y)) for path in solution.plant.values()
     ]

@@ -97,6 +97,7 @@ class PlantProblem:
         target: (rows,).
         fixed: (k, rows) the regressors that do not depend on the plant.
         fixed_responses: (r, rows) likewise for the free responses.
+        parameter_penalty: the score that a parameter must gain, in place of the default.
     """
 
     record: Record
@@ -109,6 +110,7 @@ class PlantProblem:
     target: Array
     fixed: Array
     fixed_responses: Array
+    parameter_penalty: float | None = None
 
     @property
     def count(self) -> int:
@@ -135,7 +137,7 @@ class PlantProblem:
     def compute_penalty(self, plant: Plant) -> float:
         """Return the description length of the parameters, in units of -2 log-likelihood."""
         count = sum(path.parameter_count + log1p(path.delay * path.has_free_delay) / 3 for path in plant.values())
-        return PARAMETER_PENALTY * log(self.count) * count
+        return (self.parameter_penalty or PARAMETER_PENALTY * log(self.count)) * count
 
     def solve(self, plant: Plant) -> Solution:
         """Return the least-squares solution for the poles and delays of `plant`."""

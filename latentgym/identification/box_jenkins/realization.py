@@ -44,13 +44,17 @@ def realize_noise(noise: NoiseModel, spacing: float, sample_count: int) -> Reali
 
 
 def realize_output(
-    solution: Solution, covariance: Array, noise: Realization, input_levels: Array, sample_count: int
+    solution: Solution,
+    compute_covariance: Callable[[], Array],
+    noise: Realization,
+    input_levels: Array,
+    sample_count: int,
 ) -> tuple[Realization, Callable[[], ParameterErrors]]:
     """Return the model whose inputs are `list_taps(solution.plant)`, and a function for its errors.
 
     Args:
         solution: the plant.
-        covariance: of its parameters, as `compute_covariance` gives it.
+        compute_covariance: returns that of its parameters, in the order of `PlantProblem.differentiate`.
         noise: the noise model.
         input_levels: (p,) the inputs at which the plant's states are zero.
         sample_count: the rows of the record.
@@ -92,7 +96,8 @@ def realize_output(
         derivatives = np.reshape(changes, (-1, *model.matrix.shape))
         derivatives[:, :, 0] = 0.0
         rows, columns = np.nonzero(derivatives.any(axis=0))
-        root = derivatives[:, rows, columns].T @ compute_covariance_root(covariance[: len(steps), : len(steps)])
+        covariance = compute_covariance()[: len(steps), : len(steps)]
+        root = derivatives[:, rows, columns].T @ compute_covariance_root(covariance)
         # The output's mean is known far better than any gain, so each error acts about the mean state and input.
         right = np.eye(model.matrix.shape[1])[:, columns]
         rest_state = np.linalg.solve(

@@ -54,15 +54,8 @@ def refine_plant(
 
 
 def compute_covariance(problem: PlantProblem, solution: Solution) -> Array:
-    """Return the covariance of the parameters, in the order of `PlantProblem.differentiate`.
-
-    A delay of zero counts as estimated too, unless the path has feedthrough.
-    """
-    plant = {
-        channel: path if path.delay or path.has_feedthrough else path._replace(delay=1e-9)
-        for channel, path in solution.plant.items()
-    }
-    jacobian = problem.differentiate(solution._replace(plant=plant))
+    """Return the covariance of the parameters, in the order of `PlantProblem.differentiate`."""
+    jacobian = problem.differentiate(solution)
     information = jacobian @ jacobian.T
     scale = np.sqrt(information.diagonal())
     inverse_scale = np.divide(1, scale, out=np.zeros(len(scale)), where=scale > 1e-20)

@@ -13,6 +13,7 @@ from latentgym.statespace.delays import Taps, shift_inputs
 
 MAX_STEP_TEST_CHANGES = 5
 RELATIVE_RESOLUTION = 1e-6  # variation below this share of a channel's innovation counts as rounding
+MIN_SHARED_WEIGHT = 0.02  # of a standardised channel, in one that is nearly a combination of others
 MAX_SHORT_WINDOWS = 600  # enough rows to whiten the signals approximately
 
 
@@ -263,6 +264,7 @@ class ChannelTransform:
         kept: (k,) the user channel behind each dataset channel.
         to_user: (d, k) gives every user channel, less its mean.
         notes: what the user should know about the channels.
+        time_unit: that of the log.
     """
 
     input_names: tuple[str, ...]
@@ -273,6 +275,7 @@ class ChannelTransform:
     kept: Indices
     to_user: Array
     notes: tuple[str, ...]
+    time_unit: str = "s"
 
     @cached_property
     def kept_inputs(self) -> Indices:
@@ -293,6 +296,12 @@ class ChannelTransform:
     def from_user(self) -> Array:
         """(k, d): gives the dataset's channels from the user's, less their means."""
         return np.asarray(np.eye(len(self.mean))[self.kept] / self.scale[self.kept, None])
+
+    def find_unidentified_inputs(self) -> tuple[int, ...]:
+        """Return the user's inputs that were left out of the dataset, and those with which they moved together."""
+        left_out = np.setdiff1d(np.arange(len(self.input_names)), self.kept_inputs)
+        is_shared = np.abs(self.to_user[left_out]) > MIN_SHARED_WEIGHT * self.scale[left_out, None]
+        return tuple(np.union1d(left_out, self.kept[is_shared.any(axis=0)]).tolist())
 
     def restore_units(self, point: Array) -> Array:
         """Return one dataset row (k,) in all user channels (d,). The origin gives exactly zero."""

@@ -8,6 +8,7 @@ import numpy as np
 from latentgym.core.validation import Array, Mask
 from latentgym.data.channels import select_channels
 from latentgym.data.trajectory import Trajectory
+from latentgym.identification.data.clipping import find_clipped_samples
 from latentgym.identification.data.dataset import ChannelTransform, Dataset
 from latentgym.identification.data.delays import detect_delays
 from latentgym.identification.data.feedback import InputCoupling, make_uncoupled, select_input_coupling
@@ -121,10 +122,14 @@ def _remove_measurement_errors(
     if data.isolated_inputs is not None and _are_input_errors(runs, data, data.isolated_inputs):
         count += int(data.isolated_inputs.sum())
         runs = _replace_samples(runs, "u", data.isolated_inputs, np.nan)
+        data = preprocess_data(runs)._replace(extreme_outputs=data.extreme_outputs)
+
+    clipped, notes = _find_clipped_outputs(runs, data)
+    if notes:
+        runs = _replace_samples(runs, "y", clipped, np.nan)
         data = preprocess_data(runs)
 
     outliers, transient_length = find_measurement_errors(data.dataset)
-    notes = []
     if outliers.any():
         count += int(outliers.sum())
         copies = data.transform.to_user[len(runs[0].input_names) :, data.dataset.p :] != 0
@@ -135,6 +140,21 @@ def _remove_measurement_errors(
     if outliers.any() or transient_length:  # they have distorted the scales
         data = preprocess_data(runs)
     return runs, data, count, notes
+
+
+def _find_clipped_outputs(runs: list[Trajectory], data: PreprocessedData) -> tuple[Mask, list[str]]:
+    """Return the clipped samples (N, user outputs), and a note for each output that has some."""
+    clipped = np.zeros((len(data.dataset), len(runs[0].output_names)), dtype=bool)
+    notes = []
+    for output in data.extreme_outputs:
+        signal = np.concatenate([run.y[:, output] for run in runs])
+        clipped[:, output] = find_clipped_samples(signal)
+        if limits := [f"{limit:.6g}" for limit in np.unique(signal[clipped[:, output]])]:
+            notes.append(
+                f"Output {runs[0].output_names[output]!r} is clipped at {' and '.join(limits)}: its "
+                f"{clipped[:, output].sum():,} samples there count as missing."
+            )
+    return clipped, notes
 
 
 def _replace_samples(runs: list[Trajectory], signal: str, mask: Mask, value: Array | float) -> list[Trajectory]:

@@ -12,7 +12,7 @@ from latentgym.core.recursion import iterate_chunks
 from latentgym.core.runtime import compile_kernel
 from latentgym.core.validation import Array, Indices, Mask
 from latentgym.data.trajectory import Trajectory
-from latentgym.identification.data.dataset import ChannelTransform, Dataset
+from latentgym.identification.data.dataset import MIN_SHARED_WEIGHT, ChannelTransform, Dataset
 from latentgym.identification.data.sentinels import find_isolated_values
 from latentgym.statespace.missing_inputs import find_last_observed
 
@@ -45,6 +45,7 @@ class PreprocessedData(NamedTuple):
         sentinels: (N, user outputs) the samples that were set to missing, or None if there are none.
         isolated_inputs: (N, user inputs), or None if there are none. Only the outputs can tell glitches from pulses.
         has_input_sentinels: whether some of those look like error codes.
+        extreme_outputs: the indices of the user's outputs whose extreme values are remote or repeated.
     """
 
     dataset: Dataset
@@ -52,6 +53,7 @@ class PreprocessedData(NamedTuple):
     sentinels: Mask | None
     isolated_inputs: Mask | None
     has_input_sentinels: bool
+    extreme_outputs: list[int]
 
 
 class _ChannelSelection(NamedTuple):
@@ -83,7 +85,8 @@ def preprocess_data(
     statistics = _compute_statistics(signals, names)
 
     extreme_channels = _find_extreme_channels(statistics) if remove_sentinels else []
-    sentinels = _remove_sentinels(signals[:, p:], [channel - p for channel in extreme_channels if channel >= p])
+    extreme_outputs = [channel - p for channel in extreme_channels if channel >= p]
+    sentinels = _remove_sentinels(signals[:, p:], extreme_outputs)
     extreme_inputs = [channel for channel in extreme_channels if channel < p]
     isolated_inputs, has_input_sentinels = _find_isolated_inputs(signals[:, :p], extreme_inputs)
     has_input_gaps = (statistics.observed_count[:p] < len(signals)).any()
@@ -109,8 +112,9 @@ def preprocess_data(
         kept=kept,
         to_user=weights * scale[:, None],
         notes=tuple(notes),
+        time_unit=runs[0].time_unit,
     )
-    return PreprocessedData(dataset, transform, sentinels, isolated_inputs, has_input_sentinels)
+    return PreprocessedData(dataset, transform, sentinels, isolated_inputs, has_input_sentinels, extreme_outputs)
 
 
 def _stack_runs(runs: list[Trajectory]) -> tuple[Array, Indices]:
@@ -329,7 +333,7 @@ def _compute_sample_factor(dataset: Dataset) -> Array:
 
 def _describe_dependence(dataset: Dataset, channel: int, weights: Array, is_exact: bool) -> str:
     """Return the note on a channel that is left out, because it is `weights` (d,) times the others."""
-    sources = np.flatnonzero(np.abs(weights) > (1e-9 if is_exact else 0.02))
+    sources = np.flatnonzero(np.abs(weights) > (1e-9 if is_exact else MIN_SHARED_WEIGHT))
     source_names = ", ".join(repr(dataset.names[source]) for source in sources)
     relation = "only repeats" if is_exact else "is nearly collinear with"
     note = f"{dataset.names[channel]!r} {relation} {source_names}, so it is left out of the fit."

@@ -22,15 +22,11 @@ class ParameterErrors(NamedTuple):
         left: (n + m, k).
         right: (1 + n + p + m, k).
         root: (k, rank).
-        alternative: a competing model, such as that of the next order.
-        alternative_weight: the probability that it is the right one.
     """
 
     left: Array
     right: Array
     root: Array
-    alternative: Evaluation | None = None
-    alternative_weight: float = 0.0
 
 
 def exceeds_parameter_limit(order: int, p: int, m: int) -> bool:

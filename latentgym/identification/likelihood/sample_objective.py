@@ -109,8 +109,8 @@ class SampleObjective(Objective):
         if dataset.has_gaps:
             self.has_free_covariance = bool(1 - dataset.count_windows(1) / len(dataset) > MAX_NEGLIGIBLE_GAP_SHARE)
             self.scored = ~np.isnan(dataset.y).all(axis=1)
-            self.restarts[_find_pause_ends(self.scored)] = True
-        burn_in_rows = _find_burn_in_rows(self.scored, self.restarts, burn_in)
+            self.restarts[_find_pause_ends(self.scored, self.restarts)] = True
+        burn_in_rows = _find_burn_in_rows(self.scored, self.restarts & self.scored, burn_in)
         self.scored[burn_in_rows] = False
         self.count = int(np.count_nonzero(self.scored))
         # Integrating out a diffuse state rewards a plant pole for hiding behind a noise pole, so in long runs the
@@ -355,10 +355,11 @@ def _compute_scored_gram(jacobian: Array, scored: Mask) -> Array:
     return np.asarray(rows.T @ rows)
 
 
-def _find_pause_ends(is_measured: Mask) -> Indices:
-    """Return the first measured row after each pause of at least `MIN_RESTART_PAUSE` rows."""
-    starts, stops = find_true_ranges(~is_measured)
-    return stops[(stops - starts >= MIN_RESTART_PAUSE) & (stops < len(is_measured))]
+def _find_pause_ends(is_measured: Mask, restarts: Mask) -> Indices:
+    """Return the first measured row after each pause that is long, or in which a diffuse state would have decayed."""
+    starts, stops = find_true_ranges(~is_measured, restarts)
+    needs_restart = (stops - starts >= MIN_RESTART_PAUSE) | restarts[starts]
+    return stops[needs_restart & (stops < len(is_measured))]
 
 
 def _find_burn_in_rows(is_measured: Mask, restarts: Mask, burn_in: int) -> Indices:

@@ -12,9 +12,9 @@ from latentgym.identification.data.dataset import Dataset
 from latentgym.identification.data.history import count_affordable_lags
 from latentgym.identification.data.imputation import impute_dense_gaps
 from latentgym.identification.data.structure import ModelStructure, select_structure
-from latentgym.identification.fit import Fit, OrderEvidence, convert_version
+from latentgym.identification.fit import Fit, OrderEvidence, WeightedFit, convert_version
 from latentgym.identification.likelihood.harmonics import remove_harmonics
-from latentgym.identification.likelihood.information import ParameterErrors, invert_information
+from latentgym.identification.likelihood.information import invert_information
 from latentgym.identification.likelihood.objective import Objective
 from latentgym.identification.likelihood.optimizer import FitResult, Status, minimize_prediction_error
 from latentgym.identification.likelihood.realization import is_exact_model
@@ -95,7 +95,7 @@ def conclude_fit(
 
     def make_fit(version: Version) -> Fit:
         final, notes = decouple_disturbances(objective, version.fit, WorkLimit(work) if constraints.polish else None)
-        return Fit(
+        joint = Fit(
             method=STATE_SPACE,
             model=final.model,
             sample=final.evaluation.sample,
@@ -103,8 +103,11 @@ def conclude_fit(
             parameter_count=final.model.parameter_count - (0 if final.model.origin is None else dataset.m),
             status=final.status,
             evidence=evidence,
-            estimate_errors=partial(_estimate_errors, dataset, structure, objective, final),
+            estimate_errors=partial(invert_information, objective, final.evaluation),
             notes=(*version.notes, *notes),
+        )
+        return replace(
+            joint, list_alternatives=partial(_list_alternatives, dataset, structure, objective, final, joint)
         )
 
     work_limit = WorkLimit(work)
@@ -180,23 +183,20 @@ def _refine_exactly(
     return search
 
 
-def _estimate_errors(
-    dataset: Dataset, structure: ModelStructure, objective: Objective, result: FitResult
-) -> ParameterErrors | None:
-    """Return the errors of the parameters, with a competing model and its Akaike weight.
+def _list_alternatives(
+    dataset: Dataset, structure: ModelStructure, objective: Objective, result: FitResult, joint: Fit
+) -> list[WeightedFit]:
+    """Return at most one competitor of `result`, whose `Fit` is `joint`, with its Akaike weight.
 
     That is the refined model if `result` was not refined, and else the model of the next order.
     """
-    errors = invert_information(objective, result.evaluation)
-    if errors is None:
-        return None
     start = result.evaluation if result.status is Status.NOT_RUN else None
     if start is None:
         order = result.model.order + 1
         build, orders = make_subspace_builder(structure, compute_encoder(structure), order)
         start = objective.try_evaluate(build, order) if order in orders else None
     if start is None:
-        return errors
+        return []
     other = minimize_prediction_error(
         objective,
         start,
@@ -206,8 +206,9 @@ def _estimate_errors(
     )
     max_radius = max(compute_spectral_radius(result.model.A), 1 - 5 / objective.count)
     if compute_spectral_radius(other.model.A) > max_radius:
-        return errors  # a further slow mode nearly cancels, and its gain says nothing about the plant
+        return []  # a further slow mode nearly cancels, and its gain says nothing about the plant
     weight = expit((result.cost - other.cost) / 2 - (other.model.parameter_count - result.model.parameter_count))
     if weight < MIN_ALTERNATIVE_WEIGHT:
-        return errors
-    return errors._replace(alternative=other.evaluation, alternative_weight=min(weight, MAX_ALTERNATIVE_WEIGHT))
+        return []
+    competitor = replace(joint, model=other.model, sample=other.evaluation.sample)
+    return [WeightedFit(competitor, min(float(weight), MAX_ALTERNATIVE_WEIGHT))]

@@ -23,7 +23,9 @@ CASES = {
 def realize_paths(paths, numerators, covariance=None):
     plant = dict(enumerate(paths))
     solution = Solution(plant, dict(enumerate(map(np.array, numerators))), *[None] * 7)
-    return *realize_output(solution, covariance, realize_noise(NOISE, 1.0, 1000), LEVELS, 1000), list_taps(plant)
+    return *realize_output(solution, lambda: covariance, realize_noise(NOISE, 1.0, 1000), LEVELS, 1000), list_taps(
+        plant
+    )
 
 
 def compute_impulse_response(model, B, D):

@@ -5,7 +5,7 @@ from scipy.signal import lfilter
 import latentgym as lg
 from latentgym.identification.conversion import convert_to_model, make_context
 from latentgym.identification.data.preprocessing import preprocess_data
-from latentgym.identification.model_error import POLES, filter_through_lags, fit_model_error
+from latentgym.identification.uncertainty.model_error import POLES, filter_through_lags, fit_model_error
 from latentgym.statespace.delays import Taps
 
 U_SCALE = 10.0

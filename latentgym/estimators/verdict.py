@@ -1,0 +1,235 @@
+"""Whether to trust a model. Every summary and report shows this one verdict."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from latentgym.core.validation import Array, Mask
+from latentgym.identification import FAILURE_LEVEL
+from latentgym.statespace.model import InnovationModel
+from latentgym.statespace.responses import (
+    INTERVAL_SCORE,
+    DcGain,
+    compute_dc_gain,
+    compute_poles,
+    compute_settled_response,
+    find_unstable_poles,
+)
+from latentgym.statespace.uncertainty import ModelUncertainty, make_exact_uncertainty
+
+NO_UNCERTAINTY = "This model has no uncertainty: it is from a version 1 file or a plugin, or has over 3,000 parameters."
+TRUSTED, LIMITED, UNTRUSTED = "trusted", "limited", "untrusted"
+
+MAX_TRUSTED_ERROR = 0.1  # half a gain's 95% interval, relative to the size of its response
+MAX_NEGLIGIBLE_ERROR = 0.2  # likewise, for a gain whose interval holds zero
+MIN_RELEVANT_SHARE = 0.25  # of the largest effect on an output; a smaller response counts as having this size
+MAX_HELD_OUT_RATIO = 2.0
+NONLINEARITY_LEVEL = 1e-4
+MIN_NONLINEAR_SHARE = 0.03
+MAX_LISTED_NAMES = 6
+
+
+class Finding(NamedTuple):
+    """One reason not to trust a model.
+
+    Attributes:
+        kind: "prediction", "generalization", "unstable", "nonlinear", "change", "residuals", "excitation",
+            "ambiguous" or "unchecked".
+        evidence: a sentence on what was found.
+        advice: a sentence on what to do about it.
+        channels: the names of those that it concerns; empty if it concerns all.
+    """
+
+    kind: str
+    evidence: str
+    advice: str
+    channels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    """How far a model can be trusted. `str(verdict)` is its text in the summary.
+
+    Attributes:
+        level: "trusted" if there is no finding; "untrusted" if the model predicts worse than repeating the last
+            sample; else "limited".
+        findings: the reasons, the most serious first.
+        is_gain_determined: (m, p) False where the data leave open even the sign of a gain that may matter.
+    """
+
+    level: str
+    findings: tuple[Finding, ...]
+    is_gain_determined: Mask
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether no test speaks against the model."""
+        return self.level == TRUSTED
+
+    @property
+    def headline(self) -> str:
+        """The first line of the text."""
+        if self.is_trusted:
+            return "Trust: no test speaks against this model, within the range of the data."
+        return f"Trust: {'LIMITED' if self.level == LIMITED else 'NONE'}."
+
+    def __str__(self) -> str:
+        return "\n".join([self.headline, *(f"  {each.evidence} {each.advice}" for each in self.findings)])
+
+
+def compute_verdict(model: InnovationModel, uncertainty: ModelUncertainty | None, options: Sequence[str]) -> Verdict:
+    """Return the verdict on `model`.
+
+    Args:
+        model: a fitted model.
+        uncertainty: with its checks; None if it is unknown.
+        options: the names of the arguments by which the user constrained the fit.
+    """
+    known = uncertainty or make_exact_uncertainty(model)
+    gain = compute_dc_gain(model, known)
+    relative_errors = _compute_relative_errors(model, known, gain)
+    is_determined = (relative_errors <= MAX_NEGLIGIBLE_ERROR) | (INTERVAL_SCORE * gain.std < np.abs(gain.mean))
+    findings = [
+        *_check_predictions(model, known),
+        *_check_stability(model, known),
+        *_check_residuals(known, options),
+        *_check_excitation(model, known, gain, relative_errors, is_determined),
+        *_check_ambiguity(model, known),
+    ]
+    if uncertainty is None:
+        findings.append(Finding("unchecked", NO_UNCERTAINTY, "Validate it on data that it was not fitted to."))
+    ratios = np.array(known.checks.persistence_ratios)
+    is_useless = np.log(ratios[ratios > 0]).sum() > 0
+    return Verdict(UNTRUSTED if is_useless else LIMITED if findings else TRUSTED, tuple(findings), is_determined)
+
+
+def _compute_relative_errors(model: InnovationModel, uncertainty: ModelUncertainty, gain: DcGain) -> Array:
+    """Return (m, p) half of each gain's 95% interval, over the size that matters for its output."""
+    step_response = compute_settled_response(model, uncertainty)
+    if step_response is None:
+        sizes, errors = np.abs(gain.mean), gain.std
+    else:
+        sizes = np.maximum(np.abs(step_response).max(axis=0), np.abs(gain.mean) * ~gain.is_slope)
+        errors = np.where(gain.is_slope, gain.std * len(step_response) * (model.dt or 1.0), gain.std)
+    # An input need not move every output, so a small gain is judged beside the output's largest effect or its noise.
+    effects = np.maximum((sizes * model.input_std).max(axis=1, initial=0.0), np.sqrt(model.innovation_cov.diagonal()))
+    relevant_sizes = MIN_RELEVANT_SHARE * effects[:, None] / np.where(model.input_std > 0, model.input_std, np.inf)
+    return np.asarray(INTERVAL_SCORE * errors / np.maximum(sizes, relevant_sizes).clip(1e-150))
+
+
+def _select_names(names: Sequence[str], is_selected: Mask) -> tuple[str, ...]:
+    return tuple(names[index] for index in np.flatnonzero(is_selected).tolist())
+
+
+def _join_names(names: Sequence[str]) -> str:
+    if len(names) > MAX_LISTED_NAMES:
+        names = [*names[: MAX_LISTED_NAMES - 1], f"{len(names) - MAX_LISTED_NAMES + 1} more"]
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def _check_predictions(model: InnovationModel, uncertainty: ModelUncertainty) -> Iterator[Finding]:
+    ratios = np.array(uncertainty.checks.persistence_ratios)
+    if names := _select_names(model.output_names, ratios > 1):
+        yield Finding(
+            "prediction",
+            f"It predicts {_join_names(names)} worse than repeating the last sample, by up to "
+            f"{np.nanmax(ratios) - 1:.1%}.",
+            "Check that the log holds what drives the outputs, in one regime of the plant.",
+            names,
+        )
+    ratios = np.array(uncertainty.checks.held_out_ratios)
+    if names := _select_names(model.output_names, ratios > MAX_HELD_OUT_RATIO):
+        yield Finding(
+            "generalization",
+            f"Its error in {_join_names(names)} is {np.nanmax(ratios):.2g} times as large on held-out rows as on the "
+            "rows before them.",
+            "Look for a change near the end of the log, or record for longer.",
+            names,
+        )
+
+
+def _check_stability(model: InnovationModel, uncertainty: ModelUncertainty) -> Iterator[Finding]:
+    poles = compute_poles(model, uncertainty)
+    if not find_unstable_poles(poles).any():
+        return
+    if uncertainty.checks.feedback_inputs:
+        advice = "A plant under feedback may well be unstable; use the model as a filter or in a loop, not to simulate."
+    else:
+        advice = "If the plant is stable, look for a drift or a nonlinearity in the log; else use it as a filter only."
+    evidence = f"The model is unstable, with a pole at radius {abs(poles.mean[0]):.6g}, so it never reaches its gains."
+    yield Finding("unstable", evidence, advice)
+
+
+def _check_residuals(uncertainty: ModelUncertainty, options: Sequence[str]) -> Iterator[Finding]:
+    """Yield the findings on the residuals. A nonlinearity or a change explains why the general tests fail."""
+    checks = uncertainty.checks
+    is_nonlinear = checks.nonlinearity_p_value < NONLINEARITY_LEVEL and checks.nonlinear_share > MIN_NONLINEAR_SHARE
+    findings = []
+    if is_nonlinear:
+        evidence = f"The plant is nonlinear: nonlinear terms have {checks.nonlinear_share:.0%} of the linear effect."
+        findings.append(Finding("nonlinear", evidence, "Fit a narrower range, or each operating point separately."))
+    if checks.change_sample is not None:
+        evidence = (
+            f"The plant changes near sample {checks.change_sample:,}, with time or with the operating point, so this "
+            "model is an average."
+        )
+        findings.append(Finding("change", evidence, "Fit the parts separately."))
+    if not findings and checks.input_p_value < FAILURE_LEVEL:
+        evidence = f"Past inputs predict part of the errors (p = {checks.input_p_value:.1g}), so dynamics are missing."
+        findings.append(Finding("residuals", evidence, "Check the step responses against a test on the plant."))
+    if not findings and checks.whiteness_p_value < FAILURE_LEVEL:
+        evidence = f"Past errors predict later ones (p = {checks.whiteness_p_value:.1g}), so the filter is not optimal."
+        findings.append(Finding("residuals", evidence, "Look for a disturbance that can be logged as an input."))
+    # A wrong argument fails these tests too, and is the easier cause to rule out.
+    remedy = f"The cause may be the given {_join_names(options)}; fit again without." if options else None
+    yield from (each._replace(advice=remedy or each.advice) for each in findings)
+
+
+def _check_excitation(
+    model: InnovationModel, uncertainty: ModelUncertainty, gain: DcGain, relative_errors: Array, is_determined: Mask
+) -> Iterator[Finding]:
+    """Yield one finding for each group of inputs with uncertain gains that need the same remedy."""
+    groups: dict[str, list[int]] = {}
+    for channel in np.flatnonzero((relative_errors > MAX_TRUSTED_ERROR).any(axis=0)).tolist():
+        groups.setdefault(_choose_excitation_advice(model, uncertainty, gain, channel), []).append(channel)
+    for advice, channels in groups.items():
+        names = tuple(model.input_names[channel] for channel in channels)
+        if is_determined[:, channels].all():
+            evidence = f"A gain of {_join_names(names)} is uncertain by {relative_errors[:, channels].max():.0%}."
+        else:
+            evidence = f"The data do not determine every gain of {_join_names(names)}."
+        yield Finding("excitation", evidence, advice, names)
+
+
+def _choose_excitation_advice(model: InnovationModel, uncertainty: ModelUncertainty, gain: DcGain, channel: int) -> str:
+    """Return advice that suits the input. One that was not stepped may be the weather, which nobody can step."""
+    checks = uncertainty.checks
+    if channel in uncertainty.unidentified_inputs:
+        return "Record a period in which each input varies independently of the others."
+    if channel in checks.feedback_inputs:
+        return "Add a larger and slower test signal to the controller's output or its set point."
+    if not checks.step_sizes or np.isnan(checks.step_sizes[channel]):
+        return "Record for longer, over a period with larger and slower changes of the input."
+    if gain.is_slope.any() or not np.abs(model.poles).max() < 1 - 1e-6:
+        return "Record larger or longer pulses, in both directions."
+    return "Record larger steps, each held until the outputs settle."
+
+
+def _check_ambiguity(model: InnovationModel, uncertainty: ModelUncertainty) -> Iterator[Finding]:
+    if names := tuple(model.input_names[channel] for channel in uncertainty.checks.ambiguous_inputs):
+        evidence = f"The data cannot tell whether {_join_names(names)} acts within a sample or reacts to the outputs."
+        yield Finding("ambiguous", evidence, "Say which, with the argument feedthrough.", names)
+    if finding := find_ambiguous_dead_time(model, uncertainty):
+        yield finding
+
+
+def find_ambiguous_dead_time(model: InnovationModel, uncertainty: ModelUncertainty) -> Finding | None:
+    """Return the finding on periodic inputs with a dead time, if there are any."""
+    lengths = model.taps.register_lengths
+    names = tuple(model.input_names[index] for index in uncertainty.checks.periodic_inputs if lengths[index] > 1)
+    if not names:
+        return None
+    evidence = f"With periodic {_join_names(names)}, another dead time fits as well, perhaps with the opposite sign."
+    return Finding("ambiguous", evidence, "Give delays, or record steps of uneven length.", names)

@@ -1,0 +1,1 @@
+"""The uncertainty of any method's fit, and the checks behind its verdict. `estimation` puts the parts together."""
