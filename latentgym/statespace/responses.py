@@ -164,7 +164,7 @@ def _compute_parameter_errors(model: InnovationModel, uncertainty: ModelUncertai
     from_taps = (resolvents @ core.B).mT @ uncertainty.right[1 : 1 + n] + uncertainty.right[1 + n : -m]
     # The errors of an input's taps are correlated, so they are summed with their signs.
     from_inputs = model.taps.combine_responses(from_taps[:, None], points)
-    return np.asarray((to_outputs[:, :, None] * from_inputs) @ uncertainty.root)
+    return np.tensordot(to_outputs[:, :, None] * from_inputs, uncertainty.root, axes=1)
 
 
 def _compute_time_response(
@@ -206,5 +206,5 @@ def _compute_parameter_variance(model: InnovationModel, uncertainty: ModelUncert
             changes = np.concatenate([carried, uncertainty.left[:n] * drive[:, None]])
             propagate_batch(A, changes)
             jacobian, carried = core.C @ changes[:-1] + uncertainty.left[n:] * drive[:, None], changes[-1:]
-            variance[rows, :, channel] = np.sum((jacobian @ uncertainty.root) ** 2, axis=-1)
+            variance[rows, :, channel] = np.sum(np.tensordot(jacobian, uncertainty.root, axes=1) ** 2, axis=-1)
     return variance

@@ -47,6 +47,7 @@ RELAXED_WEIGHT = (
 )
 RELAXED_PENALTY = 3.0  # of -2 log-likelihood, per parameter
 MAX_LOG_DEVIATION = 0.5  # of a coefficient of that alternative
+SAMPLING_DEVIATION = 0.1  # samples; sampling adds only about half a sample of delay for each further lag
 MIN_DELAY = 1e-6  # samples; a path with this delay has a second tap
 MIN_FRACTION_SCORE = 3.0  # standard deviations from a whole delay, for a second tap
 
@@ -233,7 +234,8 @@ def _finish_output(dataset: Dataset, constraints: Constraints, output: int, mode
     solution = refine_plant(problem, problem.solve(dict(sorted(model.plant.items()))))
     dead_time = np.full((2, dataset.p), np.nan)
     for channel, deviations in _compute_deviations(problem, solution).items():
-        dead_time[:, channel] = solution.plant[channel].dead_time, deviations[-1]
+        path = solution.plant[channel]
+        dead_time[:, channel] = path.dead_time, np.hypot(deviations[-1], SAMPLING_DEVIATION * path.lead)
     solution = _round_delays(problem, solution, dead_time[1])
 
     disturbance = separate_disturbance(problem, solution)

@@ -18,7 +18,6 @@ from latentgym.core.recursion import propagate_ranges
 from latentgym.core.validation import Array, Indices
 from latentgym.identification.assessment import Assessment
 from latentgym.identification.pipeline import Identification
-from latentgym.identification.uncertainty.parameters import compute_widening
 from latentgym.statespace.uncertainty import Alternative, ModelUncertainty
 
 MAX_PAIRS = 36
@@ -76,7 +75,6 @@ def estimate_missing_dynamics(
     scores = root.T @ (regressors.T @ residuals.ravel())
     mean = root @ scores
     parameter_count = len(root) - np.sum((root / deviations[:, None]) ** 2)
-    root = root @ compute_widening(jacobian @ root, residuals, len(residuals))
 
     # Akaike's weight. Its floor stands for what no test can see, and is shared with the rows that were not used.
     min_weight = MIN_WEIGHT * len(residuals) / len(result.data.dataset)

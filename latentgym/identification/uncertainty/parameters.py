@@ -25,7 +25,7 @@ def compute_jacobian(assessment: Assessment, errors: ParameterErrors) -> Array:
     segment = assessment.segment
     rows = slice(assessment.count_affordable_rows(errors.left.shape[1]))
     signals = np.hstack([segment.regressors[rows], segment.residuals[rows]]) @ errors.right
-    return np.asarray(assessment.compute_sensitivities(errors.left, signals) @ errors.root)
+    return np.tensordot(assessment.compute_sensitivities(errors.left, signals), errors.root, axes=1)
 
 
 def compute_widening(jacobian: Array, residuals: Array, row_count: int) -> Array:
@@ -47,7 +47,9 @@ def compute_widening(jacobian: Array, residuals: Array, row_count: int) -> Array
     # The record holds only k cycles of bin k, too few to rule out an excess of the order of 1 / k.
     bins = np.arange(1, min(SLOW_BIN_COUNT, len(excess)))
     excess[bins] += UNSEEN_EXCESS / bins[:, None]
-    weighted = (fft.rfft(jacobian, axis=0) * np.sqrt(2 * excess / len(residuals))[:, :, None])[excess > 0]
+    has_excess = excess > 0
+    spectrum = fft.rfft(jacobian.astype(np.float32), axis=0)  # seven digits are ample for a variance
+    weighted = spectrum[has_excess] * np.sqrt(2 * excess[has_excess] / len(residuals))[:, None]
     added = (weighted.conj().T @ weighted).real
     return np.linalg.cholesky(np.eye(len(added)) + added)
 
