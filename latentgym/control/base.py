@@ -119,6 +119,12 @@ class ModelController:
                 f"{finding} the models that the data allow. {describe_missing_excitation(problem, uncertainty)}",
                 stacklevel=4,
             )
+        if uncertainty and set(uncertainty.unidentified_inputs) & set(uncertainty.checks.feedback_inputs):
+            warnings.warn(
+                "An input only followed the outputs in the training data, so the model may describe the old "
+                "controller, and this loop may be unstable. Add an independent signal to that input.",
+                stacklevel=3,
+            )
         if uncertainty and (ambiguity := find_ambiguous_dead_time(model, uncertainty)):
             warnings.warn(f"{ambiguity.evidence} The loop may then be unstable. {ambiguity.advice}", stacklevel=3)
         # The fit gives the joint effect of collinear inputs to the first of them, and none to the others.

@@ -9,13 +9,21 @@ from latentgym.estimators.analysis import ModelEstimator, estimate_dead_time
 from latentgym.estimators.verdict import Verdict
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.pair_dynamics import Mode, compute_zeros, find_dominant_modes, measure_undershoot
-from latentgym.statespace.responses import INTERVAL_SCORE, DcGain, compute_dc_gain, compute_settled_response
+from latentgym.statespace.responses import (
+    INTERVAL_SCORE,
+    MARGINAL_SCORE,
+    MAX_SETTLING_STEPS,
+    MIN_DECAY,
+    DcGain,
+    compute_dc_gain,
+    compute_settled_response,
+)
 from latentgym.statespace.uncertainty import make_exact_uncertainty
 
 MAX_LISTED_PAIRS = 36
 MIN_OSCILLATION = 0.2  # a complex pair whose frequency is a smaller share of its decay rate is shown as a lag
 MAX_DIGITS = 6
-MIN_GROWTH = 1e-7  # per sample
+MAX_RELATIVE_GAIN_STD = 0.25  # of each entry, or of 1 if that is larger
 
 
 class PairDescription(NamedTuple):
@@ -50,8 +58,10 @@ def describe_plant(estimator: ModelEstimator) -> PlantDescription:
     uncertainty = estimator.uncertainty_ or make_exact_uncertainty(model)
     gain = compute_dc_gain(model, uncertainty)
     dead_time = estimate_dead_time(estimator, uncertainty)
-    modes = find_dominant_modes(model, uncertainty, gain)
     step_response = compute_settled_response(model, uncertainty)
+    modes = find_dominant_modes(
+        model, uncertainty, gain, MAX_SETTLING_STEPS if step_response is None else len(step_response)
+    )
     undershoot = (
         np.zeros(model.D.shape) if step_response is None else measure_undershoot(model, uncertainty, step_response)
     )
@@ -59,7 +69,7 @@ def describe_plant(estimator: ModelEstimator) -> PlantDescription:
     pairs = []
     for i, j in list(np.ndindex(model.D.shape))[:MAX_LISTED_PAIRS]:
         dynamics = [_describe_mode(mode, model.time_axis) for mode in modes[i][j]]
-        if undershoot[i, j] and verdict.is_gain_determined[i, j]:
+        if undershoot[i, j] and abs(gain.mean[i, j]) > MARGINAL_SCORE * gain.std[i, j]:
             dynamics.append(_describe_inverse_response(model, gain, i, j, undershoot.item(i, j)))
         pairs.append(
             PairDescription(
@@ -111,7 +121,7 @@ def _describe_gain(model: InnovationModel, gain: DcGain, i: int, j: int, step_si
         text = f"integrating, slope {format_interval(mean * seconds, std * seconds)} per {axis.rate_unit}"
     else:
         text = f"gain {format_interval(mean, std)}"
-    return text if np.isnan(step_size) else f"{text} for steps of {step_size:.3g}"
+    return text if np.isnan(step_size) else f"{text} for steps of {float(f'{step_size:.3g}'):g}"
 
 
 def _describe_dead_time(mean: float, std: float, axis: TimeAxis) -> str:
@@ -128,7 +138,7 @@ def _describe_mode(mode: Mode, axis: TimeAxis) -> str:
         return f"{'UNSTABLE, ' * mode.is_unstable}{frequency}, damping {-rate.real / abs(rate):.2g}"
     if mode.is_unstable:
         return f"UNSTABLE, growing e-fold in {axis.step / rate.real:.4g} {axis.unit}"
-    if rate.real > -MIN_GROWTH:
+    if rate.real > -MIN_DECAY:
         return "may not settle"
     return f"time constant {-axis.step / rate.real:.4g} {axis.unit}"
 
@@ -157,5 +167,9 @@ def _tabulate_relative_gains(estimator: ModelEstimator, verdict: Verdict) -> lis
         means, deviations = estimator.compute_relative_gain_array()
     except ValueError:  # the gains are singular
         return []
-    cells = [map(format_interval, *row, strict=True) for row in zip(means, deviations, strict=True)]
+
+    def format_cell(mean: float, std: float) -> str:
+        return format_interval(mean, std) if std < MAX_RELATIVE_GAIN_STD * max(abs(mean), 1) else "not determined"
+
+    cells = [map(format_cell, *row, strict=True) for row in zip(means, deviations, strict=True)]
     return [["", *model.input_names], *([name, *row] for name, row in zip(model.output_names, cells, strict=True))]

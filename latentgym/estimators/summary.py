@@ -77,7 +77,7 @@ def summarize_fit(
     poles = (f"{pole.real:.4g}" + f"±{pole.imag:.4g}j" * bool(pole.imag) for pole in core.poles if pole.imag >= 0)
     lines = [
         f"{title}, from {fit.sample_count:,} samples in {fit.run_count} run(s)"
-        + (f", {axis.step:.6g} {axis.unit} apart" if model.dt else ""),
+        + (f", {axis.step:.4g} {axis.unit} apart" if model.dt else ""),
         *fit.warnings,
         *plant,
         *describe_candidates(fit),

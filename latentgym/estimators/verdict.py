@@ -16,6 +16,7 @@ from latentgym.statespace.responses import (
     compute_poles,
     compute_settled_response,
     find_unstable_poles,
+    has_settling_plant,
 )
 from latentgym.statespace.uncertainty import ModelUncertainty, make_exact_uncertainty
 
@@ -25,6 +26,7 @@ TRUSTED, LIMITED, UNTRUSTED = "trusted", "limited", "untrusted"
 MAX_TRUSTED_ERROR = 0.1  # half a gain's 95% interval, relative to the size of its response
 MAX_NEGLIGIBLE_ERROR = 0.2  # likewise, for a gain whose interval holds zero
 MIN_RELEVANT_SHARE = 0.25  # of the largest effect on an output; a smaller response counts as having this size
+MAX_TIED_RATIO = 1.02  # of the error to that of repeating the last sample
 MAX_HELD_OUT_RATIO = 2.0
 NONLINEARITY_LEVEL = 1e-4
 MIN_NONLINEAR_SHARE = 0.03
@@ -53,8 +55,8 @@ class Verdict:
     """How far a model can be trusted. `str(verdict)` is its text in the summary.
 
     Attributes:
-        level: "trusted" if there is no finding; "untrusted" if the model predicts worse than repeating the last
-            sample; else "limited".
+        level: "trusted" if there is no finding; "untrusted" if the model predicts clearly worse than repeating
+            the last sample; else "limited".
         findings: the reasons, the most serious first.
         is_gain_determined: (m, p) False where the data leave open even the sign of a gain that may matter.
     """
@@ -87,22 +89,25 @@ def compute_verdict(model: InnovationModel, uncertainty: ModelUncertainty | None
         uncertainty: with its checks; None if it is unknown.
         options: the names of the arguments by which the user constrained the fit.
     """
-    known = uncertainty or make_exact_uncertainty(model)
-    gain = compute_dc_gain(model, known)
-    relative_errors = _compute_relative_errors(model, known, gain)
+    effective = uncertainty or make_exact_uncertainty(model)
+    gain = compute_dc_gain(model, effective)
+    relative_errors = _compute_relative_errors(model, effective, gain)
     is_determined = (relative_errors <= MAX_NEGLIGIBLE_ERROR) | (INTERVAL_SCORE * gain.std < np.abs(gain.mean))
     findings = [
-        *_check_predictions(model, known),
-        *_check_stability(model, known),
-        *_check_residuals(known, options),
-        *_check_excitation(model, known, gain, relative_errors, is_determined),
-        *_check_ambiguity(model, known),
+        *_check_predictions(model, effective),
+        *_check_stability(model, effective),
+        *_check_residuals(effective, options),
+        *_check_excitation(model, effective, relative_errors, is_determined),
+        *_check_ambiguity(model, effective),
     ]
     if uncertainty is None:
         findings.append(Finding("unchecked", NO_UNCERTAINTY, "Validate it on data that it was not fitted to."))
-    ratios = np.array(known.checks.persistence_ratios)
-    is_useless = np.log(ratios[ratios > 0]).sum() > 0
-    return Verdict(UNTRUSTED if is_useless else LIMITED if findings else TRUSTED, tuple(findings), is_determined)
+    ratios = np.array(effective.checks.persistence_ratios)
+    log_ratios = np.log(ratios[ratios > 0])
+    loses_to_persistence = log_ratios.sum() > len(log_ratios) * np.log(MAX_TIED_RATIO)
+    return Verdict(
+        UNTRUSTED if loses_to_persistence else LIMITED if findings else TRUSTED, tuple(findings), is_determined
+    )
 
 
 def _compute_relative_errors(model: InnovationModel, uncertainty: ModelUncertainty, gain: DcGain) -> Array:
@@ -134,8 +139,8 @@ def _check_predictions(model: InnovationModel, uncertainty: ModelUncertainty) ->
     if names := _select_names(model.output_names, ratios > 1):
         yield Finding(
             "prediction",
-            f"It predicts {_join_names(names)} worse than repeating the last sample, by up to "
-            f"{np.nanmax(ratios) - 1:.1%}.",
+            f"It predicts {_join_names(names)} no better than repeating the last sample, with up to "
+            f"{np.nanmax(ratios):.2f} times the error.",
             "Check that the log holds what drives the outputs, in one regime of the plant.",
             names,
         )
@@ -183,36 +188,41 @@ def _check_residuals(uncertainty: ModelUncertainty, options: Sequence[str]) -> I
         evidence = f"Past errors predict later ones (p = {checks.whiteness_p_value:.1g}), so the filter is not optimal."
         findings.append(Finding("residuals", evidence, "Look for a disturbance that can be logged as an input."))
     # A wrong argument fails these tests too, and is the easier cause to rule out.
-    remedy = f"The cause may be the given {_join_names(options)}; fit again without." if options else None
-    yield from (each._replace(advice=remedy or each.advice) for each in findings)
+    first_step = f"First fit again without the given {_join_names(options)}. " if options else ""
+    yield from (each._replace(advice=first_step + each.advice) for each in findings)
 
 
 def _check_excitation(
-    model: InnovationModel, uncertainty: ModelUncertainty, gain: DcGain, relative_errors: Array, is_determined: Mask
+    model: InnovationModel, uncertainty: ModelUncertainty, relative_errors: Array, is_determined: Mask
 ) -> Iterator[Finding]:
     """Yield one finding for each group of inputs with uncertain gains that need the same remedy."""
     groups: dict[str, list[int]] = {}
     for channel in np.flatnonzero((relative_errors > MAX_TRUSTED_ERROR).any(axis=0)).tolist():
-        groups.setdefault(_choose_excitation_advice(model, uncertainty, gain, channel), []).append(channel)
+        groups.setdefault(_choose_excitation_advice(model, uncertainty, channel), []).append(channel)
     for advice, channels in groups.items():
         names = tuple(model.input_names[channel] for channel in channels)
         if is_determined[:, channels].all():
-            evidence = f"A gain of {_join_names(names)} is uncertain by {relative_errors[:, channels].max():.0%}."
+            evidence = (
+                f"The gains of {_join_names(names)} are uncertain by up to {relative_errors[:, channels].max():.0%}."
+            )
         else:
             evidence = f"The data do not determine every gain of {_join_names(names)}."
         yield Finding("excitation", evidence, advice, names)
 
 
-def _choose_excitation_advice(model: InnovationModel, uncertainty: ModelUncertainty, gain: DcGain, channel: int) -> str:
+def _choose_excitation_advice(model: InnovationModel, uncertainty: ModelUncertainty, channel: int) -> str:
     """Return advice that suits the input. One that was not stepped may be the weather, which nobody can step."""
     checks = uncertainty.checks
-    if channel in uncertainty.unidentified_inputs:
+    has_two_levels = bool(checks.step_sizes) and not np.isnan(checks.step_sizes[channel])
+    is_unidentified = channel in uncertainty.unidentified_inputs
+    if channel in checks.feedback_inputs and not has_two_levels:
+        alternative = "if it acts within a sample, pass feedthrough" if is_unidentified else "else record for longer"
+        return f"If a controller sets the input, add a slow test signal to it or to the set point; {alternative}."
+    if is_unidentified:
         return "Record a period in which each input varies independently of the others."
-    if channel in checks.feedback_inputs:
-        return "Add a larger and slower test signal to the controller's output or its set point."
-    if not checks.step_sizes or np.isnan(checks.step_sizes[channel]):
+    if not has_two_levels:
         return "Record for longer, over a period with larger and slower changes of the input."
-    if gain.is_slope.any() or not np.abs(model.poles).max() < 1 - 1e-6:
+    if not has_settling_plant(model, uncertainty):
         return "Record larger or longer pulses, in both directions."
     return "Record larger steps, each held until the outputs settle."
 
@@ -221,6 +231,9 @@ def _check_ambiguity(model: InnovationModel, uncertainty: ModelUncertainty) -> I
     if names := tuple(model.input_names[channel] for channel in uncertainty.checks.ambiguous_inputs):
         evidence = f"The data cannot tell whether {_join_names(names)} acts within a sample or reacts to the outputs."
         yield Finding("ambiguous", evidence, "Say which, with the argument feedthrough.", names)
+    if names := tuple(model.input_names[channel] for channel in uncertainty.checks.confounded_inputs):
+        evidence = f"The outputs drift, and a single step of {_join_names(names)} cannot tell its gain from that drift."
+        yield Finding("ambiguous", evidence, "Record several steps, in both directions.", names)
     if finding := find_ambiguous_dead_time(model, uncertainty):
         yield finding
 

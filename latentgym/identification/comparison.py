@@ -20,7 +20,7 @@ SHORT_HORIZON_COUNT = 2
 MAX_ONE_STEP_RATIO = 1.25  # to the best at short horizons; the product is a filter, whatever its long forecasts
 MIN_VALUES_PER_PARAMETER = 15  # for a model without a prior to win at all
 DECISIVE_BIC = 10.0  # Kass and Raftery (1995)
-RIVAL_WEIGHT = 0.25  # the probability that a candidate which lost by chance is the right one
+COMPETITOR_WEIGHT = 0.25  # the probability that a candidate which lost by chance is the right one
 AMPLE_VALUES_PER_PARAMETER = 50  # for it to win without the lowest error
 
 
@@ -120,7 +120,7 @@ def choose_winner(candidates: list[Candidate], has_feedback: bool) -> tuple[Cand
     return winner, reasons
 
 
-def list_rivals(candidates: list[Candidate], winner: Candidate, has_feedback: bool) -> tuple[WeightedFit, ...]:
+def list_competitors(candidates: list[Candidate], winner: Candidate, has_feedback: bool) -> tuple[WeightedFit, ...]:
     """Return the other candidates that the data cannot tell from `winner`.
 
     Either their BIC is level with its own, or they are not significantly worse on the held-out rows. But under drift
@@ -128,15 +128,20 @@ def list_rivals(candidates: list[Candidate], winner: Candidate, has_feedback: bo
     """
     horizons = _select_horizons(candidates, has_feedback)
     winner_bic = winner.bic - _measure_level_shifts(winner)
-    is_sound = _drives_each_output(winner) and (winner.fit.method == BOX_JENKINS or winner.assessment.passes_input_test)
-    max_excess = DECISIVE_BIC if is_sound else np.inf
+    is_plant_valid = _drives_each_output(winner) and (
+        winner.fit.method == BOX_JENKINS or winner.assessment.passes_input_test
+    )
+    max_excess = DECISIVE_BIC if is_plant_valid else np.inf
 
-    def is_rival(candidate: Candidate) -> bool:
+    def is_competitor(candidate: Candidate) -> bool:
         excess = candidate.bic - winner_bic
         return abs(excess) < DECISIVE_BIC or (excess < max_excess and not _is_worse(candidate, winner, horizons))
 
-    rivals = [each for each in candidates if each is not winner and is_rival(each)]
-    return tuple(WeightedFit(each.fit, RIVAL_WEIGHT, has_own_errors=not _drives_each_output(winner)) for each in rivals)
+    competitors = [each for each in candidates if each is not winner and is_competitor(each)]
+    # A competitor's own errors are costly, and are needed only where the winner has none for an output.
+    return tuple(
+        WeightedFit(each.fit, COMPETITOR_WEIGHT, has_own_errors=not _drives_each_output(winner)) for each in competitors
+    )
 
 
 def _measure_level_shifts(candidate: Candidate) -> float:

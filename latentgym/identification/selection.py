@@ -25,7 +25,7 @@ from latentgym.identification.comparison import (
     MIN_VALUES_PER_PARAMETER,
     choose_winner,
     compare_deviations,
-    list_rivals,
+    list_competitors,
     score_predictions,
 )
 from latentgym.identification.data.dataset import Dataset
@@ -59,14 +59,14 @@ class Selection(NamedTuple):
         reason: why it won.
         candidates: a summary of each candidate, the winner first; none if there was no comparison.
         held_out: the assessment of the winner's fit to the training rows, if there was one.
-        list_rivals: returns the other candidates that the data allow.
+        list_competitors: returns the other candidates that the data allow.
     """
 
     assessment: Assessment
     reason: str
     candidates: tuple[CandidateSummary, ...] = ()
     held_out: Assessment | None = None
-    list_rivals: Callable[[], tuple[WeightedFit, ...]] = tuple
+    list_competitors: Callable[[], tuple[WeightedFit, ...]] = tuple
 
 
 def select_fit(dataset: Dataset, constraints: Constraints, methods: Mapping[str, Method], scales: Array) -> Selection:
@@ -227,8 +227,8 @@ def _compare_methods(
     stable_version = final.fit.stable_version if winner.fit.is_stable else None
     if stable_version and np.log(compare_deviations(stable_version, final.fit)).mean() <= np.log(MAX_ONE_STEP_RATIO):
         final = replace(final, fit=stable_version)
-    rivals = partial(list_rivals, candidates, winner, constraints.has_feedback)
-    return Selection(final, reasons[winner], (*summaries, *failures), winner.assessment, rivals)
+    competitors = partial(list_competitors, candidates, winner, constraints.has_feedback)
+    return Selection(final, reasons[winner], (*summaries, *failures), winner.assessment, competitors)
 
 
 def _split_rows(dataset: Dataset) -> tuple[int, int]:

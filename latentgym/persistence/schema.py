@@ -108,7 +108,7 @@ SCHEMA = {
     "ModelChecks": RecordType(
         ModelChecks,
         "whiteness_p_value input_p_value nonlinearity_p_value nonlinear_share change_sample persistence_ratios "
-        "held_out_ratios step_sizes ambiguous_inputs feedback_inputs periodic_inputs",
+        "held_out_ratios step_sizes ambiguous_inputs feedback_inputs confounded_inputs periodic_inputs",
     ),
     "ModelError": RecordType(ModelError, "poles mean root to_outputs"),
     "FitDiagnostics": RecordType(

@@ -20,6 +20,7 @@ class ModelChecks:
         step_sizes: for each input that only switches between two levels, their distance; NaN for any other.
         ambiguous_inputs: the indices of those that may act on the outputs within a sample, or react to them.
         feedback_inputs: the indices of those that react to the outputs.
+        confounded_inputs: the indices of those whose only step a random walk in the outputs could imitate.
         periodic_inputs: the indices of those whose dead time was not given, and may exceed their half period.
     """
 
@@ -33,4 +34,5 @@ class ModelChecks:
     step_sizes: tuple[float, ...] = ()
     ambiguous_inputs: tuple[int, ...] = ()
     feedback_inputs: tuple[int, ...] = ()
+    confounded_inputs: tuple[int, ...] = ()
     periodic_inputs: tuple[int, ...] = ()

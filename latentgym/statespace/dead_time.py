@@ -8,7 +8,7 @@ from latentgym.statespace.responses import compute_step_response
 from latentgym.statespace.uncertainty import Estimate, ModelUncertainty
 
 MIN_RESPONSE_SCORE = 4.0  # standard deviations
-MIN_HINT_SCORE = 1.5
+MIN_EARLY_SCORE = 1.5
 MIN_RESPONSE_SHARE = 1e-9  # of the largest value; a smaller one is rounding
 MIN_GRADUAL_RATIO = 1.02  # of successive rises
 EXTRA_STEPS = 50  # in which a slow response becomes significant
@@ -28,10 +28,14 @@ def measure_dead_time(model: InnovationModel, uncertainty: ModelUncertainty) -> 
         std = np.fmax(std, MIN_RESPONSE_SHARE * size[: step_count - EXTRA_STEPS + 1].max(axis=0))
         is_significant = size > MIN_RESPONSE_SCORE * std
         onsets = is_significant.argmax(axis=0)
-        hint_counts = np.sum((size > MIN_HINT_SCORE * std) & (np.arange(step_count)[:, None, None] < onsets), axis=0)
+        early_counts = np.sum((size > MIN_EARLY_SCORE * std) & (np.arange(step_count)[:, None, None] < onsets), axis=0)
         fractions, is_gradual = _inspect_onsets(size, std, onsets)
+        # If the first sample is barely significant, the one before it may have been missed.
+        miss_chances = np.take_along_axis(MIN_RESPONSE_SCORE * std / size.clip(1e-300), onsets[None], axis=0)[0] * (
+            onsets > 1
+        )
     mean = np.where(is_significant.any(axis=0), (onsets - 1).clip(0) + fractions, np.nan)
-    return Estimate(mean, np.sqrt(1 / 12 + hint_counts**2 + is_gradual / 3) + 0 * mean)
+    return Estimate(mean, np.sqrt(1 / 12 + early_counts**2 + is_gradual / 3 + miss_chances**2 / 2) + 0 * mean)
 
 
 def _inspect_onsets(size: Array, std: Array, onsets: Indices) -> tuple[Array, Mask]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import eig, eigvals
+from scipy.linalg import eigvals
 
 from latentgym.core.linalg import replace_zero_scales
 from latentgym.core.validation import Array, Mask
@@ -11,9 +11,11 @@ from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.modes import MAX_UNDRIVEN_COUPLING, REST_POINT
 from latentgym.statespace.responses import (
     DcGain,
+    compute_dc_gain,
     compute_poles,
     compute_step_response,
     compute_transfer_errors,
+    decompose_modes,
     find_unstable_poles,
 )
 from latentgym.statespace.uncertainty import Estimate, ModelUncertainty
@@ -38,26 +40,29 @@ class Mode(NamedTuple):
     is_unstable: bool
 
 
-def find_dominant_modes(model: InnovationModel, uncertainty: ModelUncertainty, gain: DcGain) -> list[list[list[Mode]]]:
+def find_dominant_modes(
+    model: InnovationModel, uncertainty: ModelUncertainty, gain: DcGain, step_count: int
+) -> list[list[list[Mode]]]:
     """Return, by output and then by input, the resonances and then the modes that make up most of the step response.
 
-    A resonance counts if it dominates the response at its own frequency, however small its part in a step.
+    A resonance counts if it dominates the response at its own frequency, however small its part in a step. A
+    mode that outlasts the `step_count` samples of that response counts with its part until then.
     """
     core = model.core
-    poles, vectors = eig(core.A)
-    order = np.argsort(-np.abs(poles), kind="stable")  # as in `compute_poles`
-    poles, vectors = poles[order], vectors[:, order]
+    poles, _, vectors = decompose_modes(model)
     is_unstable = find_unstable_poles(compute_poles(model, uncertainty))
     from_inputs = _remove_rounding(np.linalg.lstsq(vectors, model.taps.sum_by_input(core.B))[0].T)
     residues = _remove_rounding(core.C @ vectors)[:, None] * from_inputs  # their moduli, (m, p, n)
     residues *= (poles.imag >= 0) & (np.abs(poles) > MIN_RADIUS)
     peaks = _measure_resonances(model, uncertainty, poles, residues)
-    step_parts = residues / np.abs(REST_POINT - poles)
+    step_parts = residues / np.abs(1 - poles).clip(1 / step_count)
 
     def list_modes(i: int, j: int) -> list[Mode]:
         parts = step_parts[i, j].copy()
         if gain.is_slope[i, j]:  # the slope stands for the integrator
-            parts[np.where(parts > 0, np.abs(poles - 1), np.inf).argmin()] = 0.0
+            integrator = np.where(parts > 0, np.abs(poles - 1), np.inf).argmin()
+            parts[residues[i, j] < MIN_MODE_SHARE * residues[i, j, integrator]] = 0.0
+            parts[integrator] = 0.0
         resonances = _list_largest(peaks[i, j], MAX_RESONANCES, 0.0)
         others = _list_largest(parts, MAX_OTHER_MODES, MIN_MODE_SHARE)
         indices = dict.fromkeys([*resonances, *np.flatnonzero(is_unstable & (parts > 0))[:MAX_OTHER_MODES], *others])
@@ -127,6 +132,20 @@ def compute_zeros(model: InnovationModel, output: int, channel: int) -> Array:
     return np.asarray(zeros[np.argsort(-np.abs(zeros), kind="stable")])
 
 
+def _compute_gain_errors(model: InnovationModel, uncertainty: ModelUncertainty) -> tuple[Array, Array]:
+    """Return the transfer matrix (m, p) at z = 1, and its independent errors (m, p, k).
+
+    An integrator's estimated pole makes those meaningless. Each slope then stands for a huge gain, with its own error.
+    """
+    means, errors = compute_transfer_errors(model, uncertainty, np.array([REST_POINT]))
+    gain = compute_dc_gain(model, uncertainty)
+    if not gain.is_slope.any():
+        return means[0], errors[0]
+    scales = np.where(gain.is_slope, (model.dt or 1.0) / (REST_POINT - 1), 1.0)
+    deviations = np.where(np.isinf(gain.std), 0.0, scales * gain.std)
+    return scales * gain.mean, np.diag(deviations.ravel()).reshape(*scales.shape, -1)
+
+
 def compute_relative_gains(
     model: InnovationModel, uncertainty: ModelUncertainty, outputs: Mask, inputs: Mask
 ) -> Estimate:
@@ -135,11 +154,10 @@ def compute_relative_gains(
     Raises:
         ValueError: if those gains are singular.
     """
-    gains, errors = (
-        each[0][outputs][:, inputs] for each in compute_transfer_errors(model, uncertainty, np.array([REST_POINT]))
-    )
+    gains, errors = _compute_gain_errors(model, uncertainty)
+    gains, errors = gains[outputs][:, inputs], errors[outputs][:, inputs]
     # The array does not depend on the channels' units, but the test for a singular matrix does.
-    for axis in (0, 1):
+    for axis in (1, 0):
         scales = replace_zero_scales(np.abs(gains).max(axis=axis, keepdims=True))
         gains, errors = gains / scales, errors / scales[..., None]
     if np.linalg.matrix_rank(gains) < len(gains):

@@ -17,6 +17,7 @@ MIN_DECAY = 1e-7  # per sample; a slower pole is an integrator
 MIN_INTEGRATOR_RADIUS = 0.99
 MIN_SLOPE_SHARE = 2e-4  # of the largest rise of a step response
 MAX_SETTLED_SHARE = 0.1
+SLOPE_WINDOW = 20  # samples; a slow input does not determine the rise within one
 MAX_SETTLING_STEPS = 5000
 
 
@@ -39,7 +40,7 @@ class FrequencyResponse(NamedTuple):
 
 def compute_step_response(model: InnovationModel, uncertainty: ModelUncertainty, steps: int) -> Estimate:
     """Return the response (steps, m, p) to a unit step on each input."""
-    return _compute_time_response(model, uncertainty, steps, is_step=True)
+    return _compute_pulse_response(model, uncertainty, steps, width=steps)
 
 
 def compute_frequency_response(
@@ -55,15 +56,21 @@ def compute_frequency_response(
     return FrequencyResponse(mean, along_response, phase_std)
 
 
-def compute_poles(model: InnovationModel, uncertainty: ModelUncertainty) -> Estimate:
-    """Return the poles of the core, largest modulus first, and the root mean square distance of their errors."""
-    n = model.core.order
+def decompose_modes(model: InnovationModel) -> tuple[Array, Array, Array]:
+    """Return the poles (n,) of the core, largest modulus first, and their left and right eigenvectors as columns."""
     poles, left, right = eig(model.core.A, left=True)
+    order = np.argsort(-np.abs(poles), kind="stable")
+    return poles[order], left[:, order], right[:, order]
+
+
+def compute_poles(model: InnovationModel, uncertainty: ModelUncertainty) -> Estimate:
+    """Return the poles of `decompose_modes`, and the root mean square distance of their errors."""
+    n = model.core.order
+    poles, left, right = decompose_modes(model)
     overlaps = np.sum(left.conj() * right, axis=0)
     changes = (left.conj().T @ uncertainty.left[:n]) * (right.T @ uncertainty.right[1 : 1 + n])
     std = np.linalg.norm(changes @ uncertainty.root, axis=1) / np.abs(overlaps).clip(1e-150)
-    order = np.argsort(-np.abs(poles), kind="stable")
-    return Estimate(poles[order], std[order])
+    return Estimate(poles, std)
 
 
 def _find_marginal_poles(poles: Estimate, distances: Array) -> Mask:
@@ -78,30 +85,34 @@ def find_unstable_poles(poles: Estimate) -> Mask:
 
 
 def compute_dc_gain(model: InnovationModel, uncertainty: ModelUncertainty) -> DcGain:
-    """Return the steady-state gains, or the slopes of the pairs that integrate."""
+    """Return the steady-state gains, or the slopes of the pairs that integrate.
+
+    Where a pole may be an integrator, each pair is of one of three kinds. Its gain is clearly finite; or its step
+    response still rises once all other modes have settled; or it bypasses that pole, and has settled too.
+    """
     points = np.array([REST_POINT])
     means, errors = compute_transfer_errors(model, uncertainty, points)
-    std = _mark_unidentified(np.linalg.norm(errors[0], axis=-1), uncertainty)
+    transfer = Estimate(means[0], _mark_unidentified(np.linalg.norm(errors[0], axis=-1), uncertainty))
     poles = compute_poles(model, uncertainty)
     is_driven, may_integrate = _classify_poles(model, poles)
-    if not (is_driven & may_integrate).any() or (np.abs(poles.mean[~may_integrate]) > 1.001).any():
-        return DcGain(means[0], std, np.zeros(model.D.shape, dtype=bool))
+    if not (is_driven & may_integrate).any() or find_unstable_poles(poles).any():
+        return DcGain(*transfer, np.zeros(model.D.shape, dtype=bool))
 
     # Two slow poles can each be uncertain, while the gain that they make is clearly finite.
-    own_std = np.linalg.norm(_compute_parameter_errors(model, uncertainty, points)[0], axis=-1)
-    is_finite = (MARGINAL_SCORE * own_std < np.abs(means[0])) & (np.abs(1 - poles.mean[is_driven]).min() > MIN_DECAY)
-    # Once the other modes have settled, an integrator's impulse response is its slope.
-    steps = _count_settling_steps(model, poles.mean[is_driven & ~may_integrate])
-    impulse = _compute_time_response(model, uncertainty, steps, is_step=False)
+    parameter_std = np.linalg.norm(_compute_parameter_errors(model, uncertainty, points)[0], axis=-1)
+    has_exact_integrator = np.abs(1 - poles.mean[is_driven]).min() < MIN_DECAY
+    is_finite = (MARGINAL_SCORE * parameter_std < np.abs(transfer.mean)) & (not has_exact_integrator)
+
+    steps = _count_settling_steps(model, poles.mean[is_driven & ~may_integrate]) + SLOPE_WINDOW
     step = compute_step_response(model, uncertainty, steps)
-    final_rise, peak_rise = np.abs(impulse.mean[-1]), np.abs(impulse.mean).max(axis=0)
-    is_slope = ~is_finite & (final_rise > MARGINAL_SCORE * impulse.std[-1] + MIN_SLOPE_SHARE * peak_rise)
-    # A pair that bypasses the integrator has its gain in that step response, and a huge error in the transfer matrix.
+    rise = _compute_pulse_response(model, uncertainty, steps, SLOPE_WINDOW)
+    final_rise, peak_rise = np.abs(rise.mean[-1]), np.abs(rise.mean).max(axis=0)
+    is_slope = ~is_finite & (final_rise > MARGINAL_SCORE * rise.std[-1] + MIN_SLOPE_SHARE * peak_rise)
     has_settled = ~is_finite & (final_rise <= MAX_SETTLED_SHARE * peak_rise)
-    dt = model.dt or 1.0
+    window = SLOPE_WINDOW * (model.dt or 1.0)
     return DcGain(
-        np.select([is_slope, has_settled], [impulse.mean[-1] / dt, step.mean[-1]], means[0]),
-        np.select([is_slope, has_settled], [impulse.std[-1] / dt, step.std[-1]], std),
+        np.select([is_slope, has_settled], [rise.mean[-1] / window, step.mean[-1]], transfer.mean),
+        np.select([is_slope, has_settled], [rise.std[-1] / window, step.std[-1]], transfer.std),
         is_slope,
     )
 
@@ -112,7 +123,16 @@ def compute_settled_response(model: InnovationModel, uncertainty: ModelUncertain
     is_driven, may_integrate = _classify_poles(model, poles)
     if find_unstable_poles(poles).any():
         return None
-    return model.impulse_response(_count_settling_steps(model, poles.mean[is_driven & ~may_integrate])).cumsum(axis=0)
+    return model.impulse_response(
+        _count_settling_steps(model, poles.mean[is_driven & ~may_integrate]) + SLOPE_WINDOW
+    ).cumsum(axis=0)
+
+
+def has_settling_plant(model: InnovationModel, uncertainty: ModelUncertainty) -> bool:
+    """Return whether each pole that an input drives lies clearly inside the unit circle."""
+    poles = compute_poles(model, uncertainty)
+    is_marginal = _find_marginal_poles(poles, 1 - np.abs(poles.mean))
+    return not (is_marginal & _classify_poles(model, poles)[0]).any()
 
 
 def _classify_poles(model: InnovationModel, poles: Estimate) -> tuple[Mask, Mask]:
@@ -167,16 +187,15 @@ def _compute_parameter_errors(model: InnovationModel, uncertainty: ModelUncertai
     return np.tensordot(to_outputs[:, :, None] * from_inputs, uncertainty.root, axes=1)
 
 
-def _compute_time_response(
-    model: InnovationModel, uncertainty: ModelUncertainty, steps: int, is_step: bool
-) -> Estimate:
-    """Return the response (steps, m, p) to a unit step or else to a unit pulse."""
+def _compute_pulse_response(model: InnovationModel, uncertainty: ModelUncertainty, steps: int, width: int) -> Estimate:
+    """Return the response (steps, m, p) to a unit pulse of `width` samples."""
 
     def compute_mean(each: InnovationModel) -> Array:
-        impulse = each.impulse_response(steps)
-        return impulse.cumsum(axis=0) if is_step else impulse
+        response = each.impulse_response(steps).cumsum(axis=0)
+        response[width:] -= response[: max(steps - width, 0)].copy()
+        return response
 
-    signal = np.ones(steps) if is_step else np.eye(1, steps)[0]
+    signal = (np.arange(steps) < width).astype(float)
     mean = compute_mean(model)
     variance = np.zeros(mean.shape)
     for each, own_uncertainty, weight in list_gaussian_components(model, uncertainty):

@@ -127,15 +127,13 @@ def draw_errors(
     """Return `count` draws from the mixture, grouped by model. Both `sample_models` and the controllers use them."""
     weights = [each.weight for each in uncertainty.alternatives]
     counts = _divide_count(count, np.array([1 - sum(weights), *weights]), rng)
-    components = [(model, uncertainty)]
-    components += [
-        (each.model, each.uncertainty or make_exact_uncertainty(each.model)) for each in uncertainty.alternatives
-    ]
-    return [
-        Draws(each, errors, rng.standard_normal((own_count, len(errors.root))))
-        for (each, errors), own_count in zip(components, counts, strict=True)
-        if own_count
-    ]
+    # The fitted model's draws also carry the variance that is assumed for alternatives without errors of their own.
+    scale = np.sqrt(list_gaussian_components(model, uncertainty)[0][2] / (1 - sum(weights)))
+    groups = [Draws(model, uncertainty, scale * rng.standard_normal((counts[0], len(uncertainty.root))))]
+    for alternative, draw_count in zip(uncertainty.alternatives, counts[1:], strict=True):
+        errors = alternative.uncertainty or make_exact_uncertainty(alternative.model)
+        groups.append(Draws(alternative.model, errors, rng.standard_normal((draw_count, len(errors.root)))))
+    return [group for group in groups if len(group.noise)]
 
 
 def sample_models(

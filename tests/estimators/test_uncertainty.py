@@ -61,6 +61,14 @@ def test_an_integrator_reports_its_slope():
     assert gain.std.item() < 0.002
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_one_pulse_on_a_level_gives_its_slope(seed):
+    u = np.repeat([0.0, 1.0, 0.0], 100)
+    y = lfilter([0, 0.02], [1, -1], u) + np.random.default_rng(seed).normal(0, 0.03, 300)
+    gain = lg.LearnedKalman().fit(lg.Trajectory(u, y)).compute_dc_gain()
+    assert (gain.is_slope.item(), gain.mean.item()) == (True, pytest.approx(0.02, rel=0.05))
+
+
 def test_the_summary_leads_with_the_plant(fitted):
     lines = fitted.summary().splitlines()
     found = re.fullmatch(r"  u1 to y1: gain (\S+) ± \S+; time constant (\S+) s", lines[2])

@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from plants import make_binary_input, simulate_closed_loop, simulate_first_order, simulate_lag
+from scipy.signal import lfilter
 
 import latentgym as lg
 from latentgym.estimators.verdict import compute_verdict
@@ -23,7 +24,8 @@ def judge(pole=0.5, b_std=0.001, options=(), **checks):
     [
         ({}, "trusted", []),
         ({"persistence_ratios": (0.99,), "held_out_ratios": (1.5,), "input_p_value": 0.2}, "trusted", []),
-        ({"persistence_ratios": (1.01,)}, "untrusted", ["prediction"]),
+        ({"persistence_ratios": (1.001,)}, "limited", ["prediction"]),
+        ({"persistence_ratios": (1.1,)}, "untrusted", ["prediction"]),
         ({"held_out_ratios": (3.0,)}, "limited", ["generalization"]),
         ({"pole": 1.1}, "limited", ["unstable"]),
         ({"pole": 1.0}, "trusted", []),
@@ -33,6 +35,7 @@ def judge(pole=0.5, b_std=0.001, options=(), **checks):
         ({"nonlinearity_p_value": 0, "nonlinear_share": 0.01}, "trusted", []),
         ({"change_sample": 500}, "limited", ["change"]),
         ({"b_std": 0.2}, "limited", ["excitation"]),
+        ({"confounded_inputs": (0,)}, "limited", ["ambiguous"]),
         ({"ambiguous_inputs": (0,)}, "limited", ["ambiguous"]),
     ],
 )
@@ -82,6 +85,33 @@ def test_a_square_wave_leaves_the_dead_time_open(delays, expected):
     assert [finding.kind for finding in estimator.compute_verdict().findings] == expected
     with pytest.warns(UserWarning, match="another dead time") if expected else nullcontext():
         lg.LQG(estimator)
+
+
+@pytest.mark.parametrize("decimals", [2, 4])
+def test_a_rounded_loop_without_excitation_determines_no_gain(decimals):
+    noise = lfilter([0.1], [1, -0.95], np.random.default_rng(0).standard_normal(3000))
+    plant, law = [0, 0.2], 0.8 * np.array([1.1, -1])  # over 1 - 0.9/z, and over 1 - 1/z
+    characteristic = np.convolve([1, -0.9], [1, -1]) + np.convolve(plant, law)
+    y = lfilter(np.convolve([1, -0.9], [1, -1]), characteristic, noise)
+    estimator = lg.LearnedKalman().fit(lg.Trajectory(lfilter(-law, [1, -1], y).round(decimals), y.round(decimals)))
+    assert not estimator.compute_verdict().is_gain_determined.item()
+    with pytest.warns(UserWarning, match="old controller|models that the data allow"):
+        lg.LQG(estimator)
+
+
+@pytest.mark.parametrize("walk_size", [0.0, 0.02])
+def test_a_single_step_is_trusted_only_without_drift(walk_size):
+    rng = np.random.default_rng(1)
+    u = 1.0 * (np.arange(400) >= 100)
+    y = 2 * simulate_lag(u, 30) + np.cumsum(walk_size * rng.standard_normal(400)) + 0.03 * rng.standard_normal(400)
+    verdict = lg.LearnedKalman().fit(lg.Trajectory(u, y)).compute_verdict()
+    assert verdict.is_trusted == (walk_size == 0)
+
+
+def test_a_late_change_in_a_long_record_is_located():
+    u, y = simulate_first_order(100_000, noise=0.1)
+    y[70_000:] *= 0.7
+    assert "changes near sample 70,000" in str(lg.LearnedKalman().fit(lg.Trajectory(u, y)).compute_verdict())
 
 
 @pytest.mark.parametrize("kind", [lg.LearnedKalman, lg.HoKalman, lg.TwoLayerAR, lg.AdaptiveKalman])

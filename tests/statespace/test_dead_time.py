@@ -30,8 +30,8 @@ def test_an_exact_model_gives_the_first_lag_of_each_path(name, expected, is_dens
     ("weights", "mean", "std"),
     [
         ([0.5, 0, 0], 0, ROUNDING_STD),
-        ([0.1, 0, 1], 2, ROUNDING_STD),
-        ([0.2, 0, 1], 2, np.hypot(ROUNDING_STD, 2)),
+        ([0.1, 0, 1], 2, np.sqrt(1 / 12 + (0.4 / 1.1) ** 2 / 2)),
+        ([0.2, 0, 1], 2, np.sqrt(1 / 12 + 2**2 + (0.4 / 1.2) ** 2 / 2)),
         ([0.2, 0, 0.1], np.nan, np.nan),
     ],
 )

@@ -1,6 +1,7 @@
 import control
 import numpy as np
 import pytest
+from plants import make_binary_input, simulate_lag
 from tapped_plants import make_estimator, make_tapped_model, make_uncertainty
 
 import latentgym as lg
@@ -30,6 +31,20 @@ def test_the_deviations_of_the_relative_gains_are_those_of_the_sampled_models():
     gains = np.array([each.frequency_response([0.0])[0].real for each in estimator.sample_models(400)])
     expected = (gains * np.linalg.inv(gains).mT).std(axis=0)
     np.testing.assert_allclose(estimator.compute_relative_gain_array().std, expected, rtol=0.15)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_relative_gains_of_a_level_and_a_temperature_use_the_slopes(seed):
+    rng = np.random.default_rng(seed)
+    u1, u2 = make_binary_input(rng, 2000, 47), make_binary_input(rng, 2000, 61)
+    y = np.column_stack(
+        [0.02 * np.cumsum(simulate_lag(u1 - u2, 0.01, delay=2)), simulate_lag(u1 + 2 * u2, 10, delay=3)]
+    )
+    estimator = lg.LearnedKalman().fit(
+        lg.Trajectory(np.column_stack([u1, u2]), y + 0.05 * rng.standard_normal(y.shape))
+    )
+    assert estimator.compute_dc_gain().is_slope.tolist() == [[True, True], [False, False]]
+    assert estimator.compute_relative_gain_array().mean[0, 0] == pytest.approx(2 / 3, abs=0.015)
 
 
 def test_relative_gains_need_a_square_regular_selection():

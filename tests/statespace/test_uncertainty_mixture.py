@@ -29,6 +29,12 @@ def test_the_deviations_and_the_draws_are_those_of_the_mixture():
     assert np.sqrt(np.mean((gains - 1) ** 2)) == pytest.approx(expected, rel=0.05)
 
 
+def test_the_draws_have_the_reported_spread_if_an_alternative_has_no_errors():
+    estimator = make_estimator(make_model(1.0), make_gain_errors(0.1, Alternative(make_model(1.05), 0.5)))
+    gains = np.array([model.frequency_response([0.0]).real.item() for model in estimator.sample_models(2000)])
+    assert np.sqrt(np.mean((gains - 1) ** 2)) == pytest.approx(estimator.compute_dc_gain().std.item(), rel=0.05)
+
+
 @pytest.mark.filterwarnings("ignore:.*models that the data allow")
 @pytest.mark.parametrize(("own_delay", "other_delay"), [(0, 12), (2, 12), (12, 0)])
 def test_a_controller_is_checked_on_the_sampled_models_whatever_their_dead_time(own_delay, other_delay):

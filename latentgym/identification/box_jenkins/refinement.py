@@ -14,6 +14,7 @@ TOLERANCE = 0.3  # of -2 log-likelihood
 MIN_DAMPING = 1e-5
 FIRST_DAMPING = 1e-3  # after a rejected step
 STEP_PRECISION = 0.01  # a step in a parameter that the data do not determine stays within about 10
+LOG_PRECISION = 1e-4
 MAX_LOG_STEP = 1.5
 MIN_LOG_COEFFICIENT = -16.0  # per pole; a slower one is an integrator on any record
 MAX_DECREASE_RATIO = 2.0  # the score is assumed to fall by at most this many times what the quadratic model predicts
@@ -56,12 +57,16 @@ def refine_plant(
 def compute_covariance(problem: PlantProblem, solution: Solution) -> Array:
     """Return the covariance of the parameters, in the order of `PlantProblem.differentiate`."""
     jacobian = problem.differentiate(solution)
+    variance = _compute_variance(problem, solution)
     information = jacobian @ jacobian.T
+    # A weak prior bounds the log coefficients of a pole that may be an integrator.
+    is_log = np.concatenate([[], *([1.0] * path.pole_count + [0.0] for path in solution.plant.values())])
+    information[np.diag_indices(len(is_log))] += is_log * LOG_PRECISION * variance
     scale = np.sqrt(information.diagonal())
     inverse_scale = np.divide(1, scale, out=np.zeros(len(scale)), where=scale > 1e-20)
     scales = np.outer(inverse_scale, inverse_scale)
     inverse = np.linalg.inv(information * scales + 1e-11 * np.eye(len(scale)))
-    return np.asarray(_compute_variance(problem, solution) * inverse * scales)
+    return np.asarray(variance * inverse * scales)
 
 
 def _compute_variance(problem: PlantProblem, solution: Solution) -> float:

@@ -206,6 +206,12 @@ class Dataset:
         later_starts = self.run_starts[(self.run_starts > start) & (self.run_starts < stop)]
         return replace(self, signals=self.signals[start:stop], run_starts=np.append(0, later_starts - start))
 
+    def take_blocks(self, count: int, length: int) -> Dataset:
+        """Return the first `length` rows of each of `count` equal parts, as runs of their own."""
+        rows = (np.arange(count)[:, None] * len(self) // count + np.arange(length)).ravel()
+        is_start = self.restarts[rows] | (np.arange(len(rows)) % length == 0)
+        return replace(self, signals=self.signals[rows], run_starts=np.flatnonzero(is_start))
+
     def select_channels(self, inputs: Indices, outputs: Indices) -> Dataset:
         """Return a copy with only these inputs and outputs, each numbered from 0. An input may repeat."""
         channels = np.append(inputs, self.p + outputs).astype(np.int64)

@@ -27,6 +27,8 @@ MAX_PID_LAGS = 2
 MIN_MEMORY_GAIN = 1.0  # in log variance
 MAX_PREDICTABLE_RESIDUAL = 0.02  # an input that its own past predicts this well has a narrow band
 EXACT_RESIDUAL = 3e-5  # relative residual at which an input is a deterministic function of the outputs
+MAX_ROUNDING_SHARE = 0.5  # of an input's innovation
+ROUNDING_MARGIN = 2.0
 MAX_COMMON_ROOT_VALUE = 1e-4  # of a control law's polynomials, relative to their coefficients
 MAX_HELD_CHANGE_SHARE = 0.6  # an input that changes less often is no linear function of a noisy output
 
@@ -41,6 +43,7 @@ class InputCoupling:
         undecided: (p,) it correlates with y[t], and the data do not show the direction; its D stays 0.
         narrow_band: (p,) its own past nearly predicts it.
         notes: what the user should know about these.
+        unexcited: the indices of those that follow from the outputs, but for the rounding of the log.
     """
 
     feedback: Mask
@@ -48,6 +51,7 @@ class InputCoupling:
     undecided: Mask
     narrow_band: Mask
     notes: tuple[str, ...]
+    unexcited: tuple[int, ...] = ()
 
 
 class _Variances(NamedTuple):
@@ -165,9 +169,11 @@ def select_input_coupling(
     for channel in np.flatnonzero(is_exact & ~is_exogenous & ~given_feedthrough):
         notes.append(_check_control_law(regressions, int(channel), names[channel]))
 
+    unexcited = _find_rounded_laws(dataset, regressions, ~is_exact & ~is_exogenous & ~given_feedthrough)
+
     is_correlated = freedom * regressions.same_sample_gain > chdtri(dataset.m, SIGNIFICANCE_LEVEL)
     if feedthrough is not None or not may_feed_through or not is_correlated.any():
-        return InputCoupling(feedback, given_feedthrough, none, narrow_band, tuple(notes))
+        return InputCoupling(feedback, given_feedthrough, none, narrow_band, tuple(notes), unexcited)
 
     feedthrough, undecided = _decide_direction(regressions, is_correlated, feedback, is_held, is_exact & is_exogenous)
     is_reacting = is_correlated & ~feedthrough & ~undecided
@@ -176,7 +182,7 @@ def select_input_coupling(
         "feedthrough, so its D is kept at 0; the feedthrough argument overrides this."
         for name in names[is_reacting]
     ]
-    return InputCoupling(feedback | is_reacting, feedthrough, undecided, narrow_band, tuple(notes))
+    return InputCoupling(feedback | is_reacting, feedthrough, undecided, narrow_band, tuple(notes), unexcited)
 
 
 def _find_square_wave_holds(dataset: Dataset) -> Array:
@@ -229,6 +235,21 @@ def _find_exact_inputs(regressions: _InputRegressions) -> Mask:
     is_collinear = variances.without_y[0] < MAX_PREDICTABLE_RESIDUAL**2 * regressions.total
     is_determined = variances.with_y[-1] < EXACT_RESIDUAL**2 * regressions.innovation
     return np.asarray(is_determined & ~is_collinear)
+
+
+def _find_rounded_laws(dataset: Dataset, regressions: _InputRegressions, is_tested: Mask) -> tuple[int, ...]:
+    """Return the inputs, of those `is_tested` (p,), that would be exact functions of the outputs but for rounding."""
+    variances = regressions.on_all_channels
+    unexplained_shares = variances.with_y[-1] / regressions.innovation
+    is_suspect = is_tested & (unexplained_shares < MAX_ROUNDING_SHARE)
+    if not is_suspect.any():
+        return ()
+    moments, p = regressions.moments, dataset.p
+    steps = np.array([np.nanmin(np.diff(np.unique(signal)), initial=1.0) for signal in dataset.signals.T])
+    rounding_squares = moments.count * steps**2 / 12
+    output_squares = np.sum(moments.residual_factors[regressions.history, p:] ** 2, axis=1)
+    rounding_shares = rounding_squares[:p] / regressions.innovation + np.max(rounding_squares[p:] / output_squares)
+    return tuple(np.flatnonzero(is_suspect & (unexplained_shares < ROUNDING_MARGIN * rounding_shares)).tolist())
 
 
 def _check_control_law(regressions: _InputRegressions, channel: int, name: str) -> str:

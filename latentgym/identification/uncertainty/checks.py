@@ -13,12 +13,14 @@ from latentgym.identification.data.dataset import Dataset
 from latentgym.identification.data.delays import count_max_delay
 from latentgym.identification.pipeline import Identification
 from latentgym.identification.uncertainty.nonlinearity import run_nonlinearity_test
+from latentgym.identification.uncertainty.parameters import compute_unit_root_excess
 from latentgym.statespace.checks import ModelChecks
 from latentgym.statespace.missing_inputs import find_last_observed
 
 CHANGE_SEGMENTS = 10
 CHANGE_LEVEL = 1e-5
 MIN_PERIODIC_CORRELATION = 0.9
+MIN_DRIFT_EXCESS = 0.1
 LEVEL_TOLERANCE = 0.02  # of an input's range
 MIN_TWO_LEVEL_SHARE = 0.98  # of its samples
 
@@ -29,27 +31,34 @@ def run_checks(result: Identification, assessment: Assessment, jacobian: Array) 
     persistence_ratios, held_out_ratios = np.full((2, len(transform.output_names)), np.nan)
     persistence_ratios[transform.kept_outputs], held_out_ratios[transform.kept_outputs] = _score_held_out_rows(result)
     step_sizes = transform.scatter_inputs(_measure_step_sizes(result.data.dataset.u), np.nan)
+    is_reacting = result.data.coupling.feedback | np.isin(
+        np.arange(assessment.dataset.p), result.data.coupling.unexcited
+    )
     has_open_delay = (np.isnan(constraints.delays) & constraints.has_path).any(axis=0)
-    facts: dict[str, Any] = {
+    common_fields: dict[str, Any] = {
         "persistence_ratios": tuple(persistence_ratios.tolist()),
         "step_sizes": tuple((step_sizes * transform.scale[: len(step_sizes)]).tolist()),
         "ambiguous_inputs": tuple(transform.kept_inputs[result.data.coupling.undecided].tolist()),
-        "feedback_inputs": tuple(transform.kept_inputs[result.data.coupling.feedback].tolist()),
+        "feedback_inputs": tuple(transform.kept_inputs[is_reacting].tolist()),
         "periodic_inputs": tuple(
-            transform.kept_inputs[_find_periodic_inputs(assessment.dataset) & has_open_delay].tolist()
+            transform.kept_inputs[_find_periodic_inputs(result.selection.assessment.dataset) & has_open_delay].tolist()
         ),
     }
     if assessment.is_exact:  # rounding errors fail any test
-        return ModelChecks(**facts)
+        return ModelChecks(**common_fields)
+    change_row = _find_change(jacobian, assessment.scored_residuals[: len(jacobian)])
+    has_one_step = result.data.dataset.change_counts[: assessment.dataset.p] == 1
+    may_drift = (compute_unit_root_excess(assessment) > MIN_DRIFT_EXCESS).any()
     nonlinearity = run_nonlinearity_test(assessment)
     return ModelChecks(
         whiteness_p_value=assessment.residual_tests.whiteness_p_value,
         input_p_value=assessment.residual_tests.input_p_value,
         nonlinearity_p_value=nonlinearity.p_value,
         nonlinear_share=nonlinearity.share,
-        change_sample=_find_change(jacobian, assessment.scored_residuals[: len(jacobian)]),
+        change_sample=change_row and change_row * len(result.data.dataset) // len(assessment.dataset),
         held_out_ratios=tuple(held_out_ratios.tolist()),
-        **facts,
+        confounded_inputs=tuple(transform.kept_inputs[has_one_step & may_drift].tolist()),
+        **common_fields,
     )
 
 

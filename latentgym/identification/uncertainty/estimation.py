@@ -6,21 +6,23 @@ import numpy as np
 
 from latentgym.core.runtime import limit_blas_threads
 from latentgym.core.validation import Array
-from latentgym.identification.assessment import Assessment
+from latentgym.identification.assessment import MAX_ROWS, Assessment
 from latentgym.identification.conversion import convert_errors
 from latentgym.identification.fit import WeightedFit
 from latentgym.identification.pipeline import Identification, convert_selection
 from latentgym.identification.selection import assess_on_all_rows, select_only_fit
-from latentgym.identification.uncertainty.checks import run_checks
+from latentgym.identification.uncertainty.checks import CHANGE_SEGMENTS, run_checks
 from latentgym.identification.uncertainty.missing_dynamics import estimate_missing_dynamics
 from latentgym.identification.uncertainty.model_error import POLES, filter_through_lags, fit_model_error
 from latentgym.identification.uncertainty.parameters import (
     append_quantization_errors,
     compute_jacobian,
+    compute_unit_root_excess,
     compute_widening,
 )
 from latentgym.statespace.uncertainty import Alternative, ModelError, ModelUncertainty
 
+BLOCK_LENGTH = 2500  # rows
 MAX_TOTAL_WEIGHT = 0.8  # of the alternatives
 
 
@@ -36,24 +38,36 @@ def estimate_uncertainty(result: Identification) -> ModelUncertainty | None:
     if estimate is None:
         return None
     uncertainty, jacobian = estimate
-    rivals = result.selection.list_rivals()
-    alternatives = [_convert_alternative(result, each) for each in (*result.fit.list_alternatives(), *rivals)]
+    competitors = result.selection.list_competitors()
+    alternatives = [_convert_alternative(result, each) for each in (*result.fit.list_alternatives(), *competitors)]
     if extension := estimate_missing_dynamics(result, assessment, uncertainty):
         alternatives.append(extension)
     scale = MAX_TOTAL_WEIGHT / max(sum(each.weight for each in alternatives), MAX_TOTAL_WEIGHT)
     return replace(
         uncertainty,
         alternatives=tuple(replace(each, weight=scale * each.weight) for each in alternatives),
-        unidentified_inputs=result.data.transform.find_unidentified_inputs(),
+        unidentified_inputs=_find_unidentified_inputs(result),
         checks=run_checks(result, assessment, jacobian),
         model_error=_estimate_model_error(result),
     )
 
 
+def _find_unidentified_inputs(result: Identification) -> tuple[int, ...]:
+    transform = result.data.transform
+    unexcited = transform.kept_inputs[list(result.data.coupling.unexcited)]
+    return tuple(sorted({*transform.find_unidentified_inputs(), *unexcited.tolist()}))
+
+
 def _assess_stationary_part(result: Identification) -> Assessment:
-    """Return the assessment whose residuals tell about the plant. Level shifts would make them look like drift."""
+    """Return the assessment whose residuals tell about the plant, on blocks that span a long record.
+
+    Level shifts are removed, as they would make the residuals look like drift.
+    """
     stationary = result.fit.remove_level_shifts()
-    return result.selection.assessment if stationary is None else assess_on_all_rows(*stationary)
+    fit, dataset = stationary or (result.fit, result.data.dataset)
+    if len(dataset) > MAX_ROWS:
+        return assess_on_all_rows(fit, dataset.take_blocks(CHANGE_SEGMENTS, BLOCK_LENGTH))
+    return assess_on_all_rows(fit, dataset) if stationary else result.selection.assessment
 
 
 def _estimate_parameter_errors(result: Identification, assessment: Assessment) -> tuple[ModelUncertainty, Array] | None:
@@ -64,7 +78,9 @@ def _estimate_parameter_errors(result: Identification, assessment: Assessment) -
     if errors is None or tested_errors is None:
         return None
     jacobian = compute_jacobian(assessment, tested_errors)
-    widening = compute_widening(jacobian, assessment.scored_residuals, len(result.data.dataset))
+    widening = compute_widening(
+        jacobian, assessment.scored_residuals, len(result.data.dataset), compute_unit_root_excess(assessment)
+    )
     errors = append_quantization_errors(errors._replace(root=errors.root @ widening), fit.model, result.data.dataset)
     return convert_errors(errors, fit.model, fit.sample, result.context), jacobian
 

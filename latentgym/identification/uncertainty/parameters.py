@@ -8,6 +8,7 @@ from scipy.linalg import block_diag
 lazy from scipy import fft
 lazy from scipy.ndimage import uniform_filter1d
 
+from latentgym.core.linalg import compute_triangular_factor
 from latentgym.core.validation import Array
 from latentgym.identification.assessment import Assessment
 from latentgym.identification.data.dataset import Dataset
@@ -17,6 +18,7 @@ from latentgym.identification.likelihood.realization import Realization
 MAX_UNDITHERED_CHANGE_SHARE = 0.5
 SLOW_BIN_COUNT = 50
 UNSEEN_EXCESS = 0.4
+MAX_WALK_CYCLES = 6.0  # per record; a disturbance with a higher corner frequency is clearly stationary
 SPECTRUM_WINDOW = 15  # frequency bins
 
 
@@ -28,7 +30,7 @@ def compute_jacobian(assessment: Assessment, errors: ParameterErrors) -> Array:
     return np.tensordot(assessment.compute_sensitivities(errors.left, signals), errors.root, axes=1)
 
 
-def compute_widening(jacobian: Array, residuals: Array, row_count: int) -> Array:
+def compute_widening(jacobian: Array, residuals: Array, row_count: int, drift_excess: Array | float = 0.0) -> Array:
     """Return a root (rank, rank) of the covariance that errors have if white residuals would give them the identity.
 
     This is the sandwich estimate, with the residuals' smoothed periodogram as their spectrum.
@@ -37,6 +39,7 @@ def compute_widening(jacobian: Array, residuals: Array, row_count: int) -> Array
         jacobian: (T, m, rank) along those errors.
         residuals: (at least T, m) whitened, with 0 where they are not scored.
         row_count: the rows behind the estimate, of which the T are a sample.
+        drift_excess: (m,) what a random walk may add to the spectrum, at one cycle per record.
     """
     residuals = residuals[: len(jacobian)]
     counts = np.count_nonzero(residuals, axis=0).clip(1)
@@ -46,12 +49,32 @@ def compute_widening(jacobian: Array, residuals: Array, row_count: int) -> Array
     excess *= row_count / len(residuals)
     # The record holds only k cycles of bin k, too few to rule out an excess of the order of 1 / k.
     bins = np.arange(1, min(SLOW_BIN_COUNT, len(excess)))
-    excess[bins] += UNSEEN_EXCESS / bins[:, None]
+    excess[bins] += UNSEEN_EXCESS / bins[:, None] + drift_excess / bins[:, None] ** 2
     has_excess = excess > 0
     spectrum = fft.rfft(jacobian.astype(np.float32), axis=0)  # seven digits are ample for a variance
     weighted = spectrum[has_excess] * np.sqrt(2 * excess[has_excess] / len(residuals))[:, None]
-    added = (weighted.conj().T @ weighted).real
-    return np.linalg.cholesky(np.eye(len(added)) + added)
+    # Errors that the data do not determine are too large for a linearisation, which can give them any effect.
+    rows = jacobian.reshape(-1, jacobian.shape[2])
+    information, axes = np.linalg.eigh(rows.T @ rows)
+    weighted = weighted @ (axes / np.sqrt(information.clip(1))) @ axes.T
+    return compute_triangular_factor(np.vstack([np.eye(len(axes)), weighted.real, weighted.imag])).T
+
+
+def compute_unit_root_excess(assessment: Assessment) -> Array:
+    """Return (m,) the expected `drift_excess`, if the slowest disturbance may in truth be a random walk.
+
+    A fit to N rows gives such a walk a pole of about 1 - 10 / N, and more so beside a ramp or a slow plant (Dickey and
+    Fuller, 1979). Below that corner frequency, the walk's spectrum goes on rising.
+    """
+    model, row_count = assessment.fit.model, len(assessment.dataset)
+    states = model.noise_states
+    A = model.A[states, states]
+    corner_cycles = row_count * np.abs(1 - np.linalg.eigvals(A)).min(initial=1.0) / (2 * np.pi)
+    probability = np.exp(-((corner_cycles / MAX_WALK_CYCLES) ** 2))
+    slow_response = model.C[:, states] @ np.linalg.solve((1 + 1 / row_count) * np.eye(len(A)) - A, model.noise[states])
+    slow_power, fast_power = np.sum((slow_response + model.root) ** 2, axis=1), np.sum(model.root**2, axis=1)
+    slow_share = 1 - fast_power / np.maximum(slow_power, fast_power)
+    return np.asarray(probability * slow_share**2 * corner_cycles**2)
 
 
 def append_quantization_errors(errors: ParameterErrors, model: Realization, dataset: Dataset) -> ParameterErrors:

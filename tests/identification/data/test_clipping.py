@@ -13,7 +13,7 @@ def simulate(seed=0, hold=20, time_constant=10, noise=0.02):
 
 
 @pytest.mark.parametrize(("low", "high"), [(-9, 0.7), (-0.7, 9), (-0.8, 0.6)])
-@pytest.mark.parametrize("decimals", [12, 3])
+@pytest.mark.parametrize("decimals", [12, 3, 2])
 def test_exactly_the_samples_at_a_limit_are_found(low, high, decimals):
     y = simulate()[1].clip(low, high).round(decimals)
     y[100:110] = np.nan
