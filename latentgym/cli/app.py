@@ -134,6 +134,8 @@ def collect(
     seed: int = 0,
     excitation: o.Excitation = "gaussian",
     scale: Annotated[float, Option(help="Multiplies the excitation.")] = 1.0,
+    hold: Annotated[int | None, Option(help="The samples for which prbs holds each sign.")] = None,
+    band: Annotated[tuple[float, float] | None, Option(help="The multisine's frequency range, in rad/s.")] = None,
     feedback: Annotated[bool, Option(help="Add the excitation to the true system's LQG.")] = False,
     env_settings: o.EnvSettings = None,
 ) -> None:
@@ -144,9 +146,9 @@ def collect(
     check_targets(paths)
     made, rollout = _make_envs([env], env_settings)[0], (seed, excitation, scale, feedback)
     if episodes is None:
-        runs = [lg.collect(made, steps, *rollout)]
+        runs = [lg.collect(made, steps, *rollout, hold=hold, band=band)]
     else:
-        runs = lg.collect_episodes(made, episodes, *rollout, max_steps=steps)
+        runs = lg.collect_episodes(made, episodes, *rollout, max_steps=steps, hold=hold, band=band)
     for run, path in zip(runs, paths, strict=True):
         write_trajectory(run, path)
     written = paths[0] if len(paths) == 1 else f"{paths[0]} ... {paths[-1]}"

@@ -28,7 +28,7 @@ from latentgym.envs.wrappers import (
     has_continuous_actions,
     suspend_time_limit,
 )
-from latentgym.rollout.excitation import generate_excitation, make_excitation_rng
+from latentgym.rollout.excitation import generate_excitation, make_excitation_rng, shape_excitation
 from latentgym.rollout.policies import LawPolicy, Policy
 from latentgym.statespace.system import LinearSystem
 
@@ -53,6 +53,9 @@ def collect(
     policy: Any = None,
     record: str | None = None,
     get_state: StateGetter | None = None,
+    *,
+    hold: int | None = None,
+    band: tuple[float, float] | None = None,
 ) -> Trajectory:
     """Return one unbroken trajectory of `steps` rows; row t holds y[t] and the u[t] really applied after it.
 
@@ -70,10 +73,14 @@ def collect(
         record: take y from this key of `info`, not from the observation; "measurement" gives the raw
             outputs under `lg.EstimatedState`.
         get_state: a function from the env to its true state (n,), for `.x`; by default `info["state"]`.
+        hold: the number of samples for which "prbs" holds each sign.
+        band: the lowest and the highest frequency of "multisine", in rad/s; in rad/sample without a sample time.
     """
     if steps is None:
         steps = len(excitation) if np.ndim(excitation) else 10_000
-    collector = Collector(as_env(env), excitation, scale, feedback, policy, record, get_state)
+    env = as_env(env)
+    excitation = shape_excitation(excitation, hold, band, get_sample_time(env))
+    collector = Collector(env, excitation, scale, feedback, policy, record, get_state)
     with suspend_time_limit(collector.env) if collector.system else nullcontext():
         run = collector.run_episode(steps, seed).trajectory
     if len(run) < steps:
@@ -95,9 +102,14 @@ def collect_episodes(
     record: str | None = None,
     max_steps: int | None = None,
     get_state: StateGetter | None = None,
+    *,
+    hold: int | None = None,
+    band: tuple[float, float] | None = None,
 ) -> list[Trajectory]:
     """Return one Trajectory per episode, each ended by the env or at `max_steps`. See `collect` for the rest."""
-    collector = Collector(as_env(env), excitation, scale, feedback, policy, record, get_state)
+    env = as_env(env)
+    excitation = shape_excitation(excitation, hold, band, get_sample_time(env))
+    collector = Collector(env, excitation, scale, feedback, policy, record, get_state)
     return [
         episode.trajectory
         for episode in collector.run_episodes(seed, as_count(episodes, "episodes"), max_steps=max_steps)
