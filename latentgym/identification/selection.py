@@ -224,7 +224,10 @@ def _compare_methods(
         final = _complete_search(first, dataset, constraints, methods)
     else:
         final = _fit_again(winner.fit, dataset, constraints, methods)
-    stable_version = final.fit.stable_version if winner.fit.is_stable else None
+    # Feedback is often there because the plant is unstable. Stability is then imposed only if that won the comparison.
+    is_stabilized = any(each.fit.stable_version is winner.fit for each in candidates)
+    keeps_stability = is_stabilized if constraints.has_feedback else winner.fit.is_stable
+    stable_version = final.fit.stable_version if keeps_stability else None
     if stable_version and np.log(compare_deviations(stable_version, final.fit)).mean() <= np.log(MAX_ONE_STEP_RATIO):
         final = replace(final, fit=stable_version)
     competitors = partial(list_competitors, candidates, winner, constraints.has_feedback)
