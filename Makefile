@@ -26,6 +26,8 @@ bench: $(VENV)/.ready
 	$(BIN)/python benchmarks/process_logs.py
 	$(BIN)/python benchmarks/interval_coverage.py
 	$(BIN)/python benchmarks/online.py
+	$(BIN)/python benchmarks/commissioning.py
+	$(BIN)/python benchmarks/adaptive_gain.py
 	$(if $(DATA),$(BIN)/python benchmarks/measured.py "$(DATA)")
 	$(BIN)/python benchmarks/ablations.py $(if $(DATA),--data "$(DATA)")
 

@@ -21,6 +21,7 @@ INTERNAL_MEMBERS = {
     "check_sample_time", "compute_outputs", "compute_steady_equivalent", "correction_planner", "discard", "disturbance",
     "estimate_model", "filter_matrices", "format_cells", "get_law_state", "get_remarks", "has_steady_measurement",
     "observed_mask", "prepare_inputs", "run_compiled", "select_signals", "start", "take_over", "with_learner",
+    "count_since_alarm", "from_saved", "set_state", "start_from",
 }  # fmt: skip
 
 

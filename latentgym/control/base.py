@@ -1,41 +1,33 @@
-"""The controller protocol, and what LQG and MPC share: the filter, the target and the robustness check."""
+"""The controller protocol, and the running part that LQG and MPC share."""
 
+import os
 import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Protocol, runtime_checkable
+from pathlib import Path
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from latentgym.control.design import ControlProblem, design_regulator, make_control_law, pose_problem
+from latentgym.control.design import Design, make_control_law
+from latentgym.control.filtering import LoopFilter
 from latentgym.control.following import ModelFollower, make_follower
-from latentgym.control.robustness import (
-    MIN_STABLE_SHARE,
-    CheckedDesign,
-    Margins,
-    choose_design,
-    compute_margins,
-    describe_missing_excitation,
-    sample_plants,
-)
+from latentgym.control.loops import Margins, compute_margins
+from latentgym.control.ramps import RampDetector
+from latentgym.control.risks import find_setpoint_risk, list_design_risks, list_model_risks
+from latentgym.control.robustness import CheckedDesign
+from latentgym.control.saving import describe_design, restore_design
+from latentgym.control.specification import Specification, as_adaptation, design_controller
 from latentgym.core.files import PathLike
 from latentgym.core.runtime import limit_blas_threads
-from latentgym.core.validation import Array, as_bounds, as_per_channel, as_positive, as_symmetric, as_vector
-from latentgym.data.channels import select_channels
+from latentgym.core.validation import Array, Limits, as_bounds, as_per_channel, as_symmetric, as_vector
 from latentgym.estimators.adaptive_tracker import AdaptiveTracker
-from latentgym.estimators.analysis import ModelEstimator
 from latentgym.estimators.base import Estimator
-from latentgym.estimators.kalman import Kalman
-from latentgym.estimators.tracker import ModelTracker
-from latentgym.estimators.verdict import find_ambiguous_dead_time
-from latentgym.identification import MAX_PARAMETERS, exceeds_parameter_limit
 from latentgym.persistence.schema import SavedController, save_content
 from latentgym.statespace.model import InnovationModel
-from latentgym.statespace.outlier_gate import OutlierGate
-from latentgym.statespace.regulator import LinearLaw, as_cost
-from latentgym.statespace.uncertainty import ModelUncertainty
+from latentgym.statespace.regulator import LinearLaw
 
-GATE_DEVIATIONS = 15.0
-MAX_SILENT_SCALE = 100.0  # a larger factor on the input weight gives another controller than was asked for
+PACKAGE_DIRECTORY = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 @runtime_checkable
@@ -49,106 +41,101 @@ class Controller(Protocol):
         """Return the action u[t] for the measurement y[t]."""
 
 
-def require_model(estimator: Estimator | InnovationModel) -> InnovationModel:
-    model = getattr(estimator, "model_", estimator)
-    if isinstance(estimator, AdaptiveTracker):
-        raise ValueError("This needs an estimator, not its tracker; pass tracker.to_estimator().")
-    if not isinstance(model, InnovationModel):
-        raise ValueError(
-            f"This needs an estimator with a model_, and this {type(estimator).__name__} has none; fit it first."
-        )
-    return model
+def warn_of_risks(messages: Iterable[str | None]) -> None:
+    """Issue each message as a warning, from the user's line."""
+    for message in filter(None, messages):
+        warnings.warn(message, skip_file_prefixes=(PACKAGE_DIRECTORY,))
 
 
 class ModelController:
     """A controller that runs the filter of a model. See `lg.LQG` for the arguments.
 
-    `stability_probability` is the share of the plants that the data allow on which the unconstrained loop is
-    stable; NaN if the model has no uncertainty. `input_scale` is the factor by which the input weight was changed
-    to make that share safe.
+    The set point, the limits, the weights and `adaptation` can be assigned while it runs, and hold from the next
+    sample. Assigning anything else raises AttributeError.
     """
 
-    _setpoint: Array | None
-    _added: Array | None  # to the action, by a controller that follows its model
+    __slots__ = (
+        "_action_limit",
+        "_action_offset",
+        "_action_addition",
+        "_checked_design",
+        "_filter",
+        "_filters",
+        "_initial_design",
+        "_follower",
+        "_has_disturbances",
+        "_inputs",
+        "_is_limited",
+        "_is_pending",
+        "_is_started",
+        "_manipulated",
+        "_previous_action",
+        "_ramp",
+        "_rest_inputs",
+        "_rest_outputs",
+        "_setpoint",
+        "_specification",
+    )
+
+    _inputs: Array  # all of the current sample's, in the user's units
 
     @limit_blas_threads
     def __init__(
-        self, estimator: Estimator | InnovationModel, output_weight: Any, input_weight: Any, rate_weight: Any,
-        setpoint: Any, action_limit: Any, disturbance_inputs: Any, adaptation: float, from_zero: bool,
-        excitation: float | None, seed: int | None, cost: Any = None,
-    ) -> None:  # fmt: skip
-        model = require_model(estimator)
-        own = ~select_channels(disturbance_inputs, model.input_names, "disturbance_inputs")
-        if not (p := int(own.sum())):
-            raise ValueError("The model has no inputs that can be moved, so there is nothing to control.")
-        Q, R = as_symmetric(output_weight, "output_weight", len(model.C)), as_symmetric(input_weight, "input_weight", p)
-        rate = as_symmetric(rate_weight, "rate_weight", p)
-        problem = pose_problem(model, own, Q, R, rate, setpoint is not None, from_zero)
-        if cost is not None:
-            if not isinstance(estimator, Kalman):
-                raise ValueError(
-                    "A state cost needs the true Kalman filter's basis; use output_weight and input_weight."
-                )
-            problem = replace(problem, cost=as_cost(cost, model.order, p), correction_gain=estimator.correction_gain_)
-        if (adaptation := as_positive(adaptation, "adaptation")) > 1:
-            raise ValueError(f"adaptation must be at most 1, not {adaptation}.")
-        self.action_bounds = as_bounds(action_limit, p)
-        follower = make_follower(estimator, adaptation, bool(from_zero), excitation, seed)
-        uncertainty = None if isinstance(estimator, Kalman) else getattr(estimator, "uncertainty_", None)
-        is_learned = isinstance(estimator, ModelEstimator) and not isinstance(estimator, Kalman)
-        if (
-            is_learned
-            and uncertainty is None
-            and exceeds_parameter_limit(model.core.order, len(model.taps.lags), len(Q))
-        ):
-            warnings.warn(
-                f"The model has over {MAX_PARAMETERS:,} parameters, too many for an uncertainty, so the loop's "
-                "stability is unchecked. Lightly damped modes that the model lacks may make it unstable.",
-                stacklevel=3,
-            )
-        uncertainty = uncertainty if isinstance(uncertainty, ModelUncertainty) else None
-        checked = choose_design(problem, sample_plants(problem, model, uncertainty), adaptation, follower is not None)
-        is_stable, scale = checked.stability_probability >= MIN_STABLE_SHARE, checked.design.input_scale
-        if uncertainty and (not is_stable or scale > MAX_SILENT_SCALE):
-            finding = (
-                f"Only with {scale:g} times the input weight is the loop stable on"
-                if is_stable
-                else f"The loop is stable on only {checked.stability_probability:.0%} of"
-            )
-            warnings.warn(
-                f"{finding} the models that the data allow. {describe_missing_excitation(problem, uncertainty)}",
-                stacklevel=4,
-            )
-        if uncertainty and set(uncertainty.unidentified_inputs) & set(uncertainty.checks.feedback_inputs):
-            warnings.warn(
-                "An input only followed the outputs in the training data, so the model may describe the old "
-                "controller, and this loop may be unstable. Add an independent signal to that input.",
-                stacklevel=3,
-            )
-        if uncertainty and (ambiguity := find_ambiguous_dead_time(model, uncertainty)):
-            warnings.warn(f"{ambiguity.evidence} The loop may then be unstable. {ambiguity.advice}", stacklevel=3)
-        # The fit gives the joint effect of collinear inputs to the first of them, and none to the others.
-        if (is_dropped := (model.input_std > 0) & ~model.B.any(axis=0) & ~model.D.any(axis=0)).any():
-            warnings.warn(
-                f"{np.array(model.input_names)[is_dropped].tolist()} only moved together with other inputs in the "
-                "training data, so moving those alone may make the loop unstable. Excite each input independently.",
-                stacklevel=3,
-            )
-        self.start(problem, checked, setpoint, follower)
+        self,
+        estimator: Estimator | InnovationModel,
+        specification: Specification,
+        setpoint: Any,
+        action_limit: Any,
+        excitation: float | None,
+        seed: int | None,
+    ) -> None:
+        setpoint = None if setpoint is None else as_per_channel(setpoint, "setpoint", len(specification.model.C))
+        action_limit = as_bounds(action_limit, len(specification.weights.input))
+        follower = make_follower(estimator, excitation, seed)
+        checked = design_controller(specification, is_provisional=follower is not None)
+        self._start_running(specification, checked, setpoint, action_limit, follower)
+        warn_of_risks(list_model_risks(estimator, specification.model, specification.uncertainty))
+        warn_of_risks(self._list_risks())
 
-    def start(
-        self, problem: ControlProblem, checked: CheckedDesign, setpoint: Any, follower: ModelFollower | None
+    @classmethod
+    def from_saved(cls, saved: SavedController, follower: ModelFollower | None) -> Self:
+        """Return the controller that `save` wrote, with the `follower` that was restored from `saved.follower`."""
+        controller = object.__new__(cls)
+        controller._set_settings(saved.settings)
+        action_limit = as_bounds(Limits(*saved.action_bounds), len(saved.weights[1]))
+        controller._start_running(*restore_design(saved), saved.setpoint, action_limit, follower)
+        return controller
+
+    def _start_running(
+        self,
+        specification: Specification,
+        checked: CheckedDesign,
+        setpoint: Array | None,
+        action_limit: Limits,
+        follower: ModelFollower | None,
     ) -> None:
         """Build the running state from a design."""
-        self._initial, self._follower, self._setpoint = (problem, checked), follower, None
-        self._is_limited, self._has_disturbances = (
-            bool(np.isfinite(self.action_bounds).any()),
-            not problem.manipulated.all(),
-        )
-        self._gate = OutlierGate(problem.model.innovation_cov.diagonal(), GATE_DEVIATIONS)
-        self._install(problem, checked)
-        self.setpoint = setpoint
+        manipulated = specification.manipulated
+        self._specification, self._checked_design = specification, checked
+        self._initial_design = specification, checked
+        self._setpoint, self._follower = setpoint, follower
+        self._action_limit, self._is_limited = action_limit, bool(np.isfinite(action_limit).any())
+        self._has_disturbances = not manipulated.all()
+        self._manipulated = manipulated if self._has_disturbances else slice(None)  # a slice indexes faster
+        self._prepare_matrices()
         self.reset()
+
+    # What the design gave
+
+    @property
+    def design(self) -> Design:
+        """The current law, with its problem and its filter."""
+        return self._checked_design.design
+
+    @property
+    def model(self) -> InnovationModel:
+        """The model of the current design."""
+        return self.design.problem.model
 
     @property
     def tracker(self) -> AdaptiveTracker | None:
@@ -156,55 +143,104 @@ class ModelController:
         return self._follower.tracker if self._follower else None
 
     @property
+    def stability_probability(self) -> float:
+        """The share of the plants that the data allow on which the loop is stable; NaN without an uncertainty."""
+        return self._checked_design.stability_probability
+
+    @property
     def input_scale(self) -> float:
-        return self.design.input_scale
+        """The factor by which the input weight was changed to make that share safe."""
+        return self.design.regulator.input_scale
 
     @property
     def margins(self) -> Margins:
         """The gain and phase margins of the unconstrained loop on the model."""
-        return compute_margins(self.problem, self.get_unconstrained_law())
+        return compute_margins(self.design)
+
+    def get_unconstrained_law(self) -> LinearLaw:
+        """Return the controller as matrices, as it acts within its limits and between outliers."""
+        signal = self._filter.signal.copy()
+        if self._setpoint is not None:
+            signal[self.design.problem.layout.setpoint] = self._setpoint - self.model.y_offset
+        return make_control_law(self.design, signal)
+
+    # What can be assigned
 
     @property
     def setpoint(self) -> Array | None:
-        """The outputs to hold; it can be changed while running."""
+        """The outputs (m,) to hold, or None. Assign it at each sample to follow a ramp."""
         return self._setpoint
 
     @setpoint.setter
     def setpoint(self, value: Any) -> None:
-        model, layout = self.model, self.problem.layout
-        self._setpoint = None if value is None else as_per_channel(value, "setpoint", len(model.C))
-        self._apply_setpoint()
-        if self._setpoint is not None:
-            target = self._signal[layout.setpoint]
-            outputs, weight = self.problem.target[-len(model.C) :], self.problem.output_weight
-            reached = outputs[:, layout.setpoint] @ target + outputs[:, -1]
-            if (reached - target) @ weight @ (reached - target) > 0.01 * (target @ weight @ target) > 0:
-                warnings.warn(
-                    f"The inputs cannot hold this set point; the nearest is {reached + model.y_offset}. "
-                    "Give zero output_weight to outputs that may go free.",
-                    stacklevel=2,
-                )
+        setpoint = None if value is None else as_per_channel(value, "setpoint", len(self.model.C))
+        if (setpoint is None) != (self._setpoint is None):
+            self._redesign(setpoint)
+            return
+        self._setpoint = setpoint
+        self._ramp.is_idle = setpoint is None
+        warn_of_risks([find_setpoint_risk(self.design.problem, setpoint)])
 
-    def reset(self) -> None:
-        """Forget all samples. A controller on an `AdaptiveKalman` returns to its first model."""
-        if self._follower:
-            self._follower.reset(self._initial[1].is_safe)
-            self._install(*self._initial)
-            self._apply_setpoint()
+    @property
+    def action_limit(self) -> Limits:
+        """The bounds `.lb` and `.ub` of the action."""
+        return self._action_limit
+
+    @action_limit.setter
+    def action_limit(self, value: Any) -> None:
+        self._action_limit = as_bounds(value, len(self._action_offset))
+        self._is_limited = bool(np.isfinite(self._action_limit).any())
+        self._update_limits()
+
+    @property
+    def output_weight(self) -> Array:
+        """Q, (m, m)."""
+        return self._specification.weights.output
+
+    @output_weight.setter
+    def output_weight(self, value: Any) -> None:
+        self._change_weight("output", value)
+
+    @property
+    def input_weight(self) -> Array:
+        """R, (p, p), before `input_scale`."""
+        return self._specification.weights.input
+
+    @input_weight.setter
+    def input_weight(self, value: Any) -> None:
+        self._change_weight("input", value)
+
+    @property
+    def adaptation(self) -> float | None:
+        """The rate per sample at which loads are estimated. Assign None to have it chosen."""
+        load_filter = self.design.load_filter
+        return self._specification.adaptation if load_filter is None else load_filter.adaptation
+
+    @adaptation.setter
+    def adaptation(self, value: float | None) -> None:
+        self._redesign(self._setpoint, adaptation=as_adaptation(value))
+
+    # Running
+
+    def reset(self, *, y: Any = None, u: Any = None) -> None:
+        """Forget all samples. A controller on an `AdaptiveKalman` returns to its first model.
+
+        Args:
+            y: (m,) the outputs at which the plant rests; by default, under a set point, the first measurement.
+            u: the inputs that hold it there: the manipulated ones, or all in the model's order. By default they are
+                those that the model needs for `y`, which is right if there is no load.
+        """
+        rest_point = self._as_rest_point(y, u)
         self._is_pending = False
-        self.restart()
-
-    def restart(self) -> None:
-        """`reset` for a new run of the same plant, which keeps what the controller has learned."""
-        self._catch_up()
-        layout, self._added = self.problem.layout, None
         if self._follower:
-            self._follower.restart()
-        self._tracker.reset()
-        self._gate.reset()
-        self._signal[: layout.setpoint.start] = 0.0
-        self._signal[layout.previous] = np.clip(self._u_offset, *self.action_bounds) - self._u_offset
-        self._inputs = np.array(self.model.u_offset)
+            self._return_to_first_model(self._follower)
+        self._begin_run(*rest_point)
+
+    def restart(self, *, y: Any = None, u: Any = None) -> None:
+        """`reset` for a new run of the same plant, which keeps what the controller has learned."""
+        rest_point = self._as_rest_point(y, u)
+        self._finish_pending_sample()
+        self._begin_run(*rest_point)
 
     def act(self, y: Any, disturbance: Any = None) -> Array:
         """Return the action u[t] for the measurement y[t] (m,) and the measured `disturbance`; both may hold NaN.
@@ -212,127 +248,246 @@ class ModelController:
         With feedthrough the action rests on the predicted state alone, so `planned()` gives it before
         y[t] exists; `act(y)` then takes the measurement that it led to, and returns the same action.
         """
-        self._catch_up()
-        if self._has_disturbances or disturbance is not None:
-            self._set_disturbance(disturbance)
-        tracker, signal, layout = self._tracker, self._signal, self.problem.layout
-        innovation, direct = tracker.observe(y), 0.0
+        self._begin_sample(y, disturbance)
+        action = self._plan_action() if self._filter.acts_before_measurement else None
+        for each in self._filters:
+            each.observe(y)
         if self._follower:
             self._follower.tracker.observe(y)
-        if self._has_feedthrough:
-            own, D = self.problem.manipulated, self.model.D
-            direct = D[:, ~own] @ signal[layout.disturbance] * tracker.observed_mask
-            innovation = (innovation - direct - D[:, own] @ signal[layout.previous]) * tracker.observed_mask
-        if (outliers := self._gate.find_outliers(innovation)) is not None:
-            tracker.discard(outliers)
-        if self._has_feedthrough and self.model.D[:, self._own].any():
-            signal[layout.state], signal[layout.innovation] = tracker.state, signal[layout.bias]
-        elif outliers is None and not self._has_feedthrough and tracker.has_steady_measurement:
-            signal[layout.state], signal[layout.innovation] = tracker.state, innovation
-        else:
-            signal[layout.state], signal[layout.innovation] = tracker.compute_steady_equivalent(direct)
-        action = self._compute_action()
-        self._inputs[self._own], self._is_pending = action, True
+        if action is None:
+            action = self._compute_action()
+        self._inputs[self._manipulated] = action
+        self._is_pending = True
         return action
 
     def planned(self, disturbance: Any = None) -> Array:
         """Return the action for the coming sample, from the predicted state alone."""
-        self._catch_up()
-        if disturbance is not None:
-            self._set_disturbance(disturbance)
-        signal, layout = self._signal, self.problem.layout
-        signal[layout.state], signal[layout.innovation] = self._tracker.state, signal[layout.bias]
-        return self._compute_action()
+        self._begin_sample(None, disturbance)
+        self._is_started |= self._filter.acts_before_measurement  # the next measurement is then not at rest
+        return self._plan_action()
 
     def applied(self, u: Any) -> None:
         """Report what really reached the plant: the manipulated inputs, or all inputs in the model's order."""
         if not self._is_pending:
             raise ValueError("applied(u) must follow act(y).")
-        own = self.problem.manipulated
-        if self._has_disturbances and np.size(u) == len(own):
-            self._inputs[:] = as_vector(u, "u", len(own))
-            self._set_disturbance(self._inputs[~own])
-        else:
-            self._inputs[own] = as_vector(u, "u", len(self._u_offset))
-
-    def get_unconstrained_law(self) -> LinearLaw:
-        """Return the controller as matrices, as it acts within its limits and between outliers."""
-        return make_control_law(self.problem, self.design, self.adaptation, self._signal[self.problem.layout.setpoint])
+        self._inputs = self._as_inputs(u, self._inputs)
+        if self._has_disturbances:
+            self._write_disturbance()
 
     def save(self, path: PathLike) -> None:
         """Write an .npz file that `lg.load` gives back as this controller, restarted."""
-        problem, settings = self.problem, self._get_settings()
-        if self._follower:
-            settings["follower"] = self._follower.to_saved()
         saved = SavedController(
-            type(self).__name__, self.model, problem.manipulated, tuple(problem.cost), problem.output_weight,
-            problem.input_weight, problem.rate_weight, problem.correction_gain, self.input_scale, self.adaptation,
-            self.setpoint, self.action_bounds, self.stability_probability, settings,
-        )  # fmt: skip
+            name=type(self).__name__,
+            **describe_design(self._specification, self._checked_design),
+            setpoint=self._setpoint,
+            action_bounds=tuple(self._action_limit),
+            follower=self._follower.to_saved() if self._follower else None,
+            settings=self._get_settings(),
+        )
         save_content(path, saved)
 
+    # What a subclass may replace
+
     def _get_settings(self) -> dict[str, Any]:
-        """Return the attributes that a subclass adds."""
+        """Return what a subclass adds to the saved file."""
         return {}
 
-    def _prepare(self) -> None:
-        """Derive a subclass's matrices from the design."""
+    def _set_settings(self, settings: dict[str, Any]) -> None:
+        """Take what `_get_settings` returned."""
+
+    def _prepare_matrices(self) -> None:
+        """Derive the running matrices from the design."""
+        self._action_offset = self.model.u_offset[self._specification.manipulated]
+
+    def _update_limits(self) -> None:
+        """Bring a new `action_limit` into force."""
+
+    def _list_risks(self) -> Iterator[str | None]:
+        yield from list_design_risks(self._checked_design, self._specification.uncertainty)
+        yield find_setpoint_risk(self.design.problem, self._setpoint)
+
+    def _make_filters(self) -> list[LoopFilter]:
+        """Return the filter of the law, and then any others."""
+        return [LoopFilter(self.design)]
 
     def _compute_action(self) -> Array:
-        u: Array = self.design.action.dot(self._signal) + self._u_offset
-        if self._added is not None:
-            u += self._added
-        return np.minimum(np.maximum(u, self.action_bounds[0]), self.action_bounds[1]) if self._is_limited else u
+        u: Array = self._checked_design.design.action.dot(self._filter.signal) + self._action_offset
+        if self._action_addition is not None:
+            u += self._action_addition
+        return self._action_limit.clip(u) if self._is_limited else u
 
-    def _set_disturbance(self, disturbance: Any) -> None:
-        """A missing value, or None, keeps the last one."""
-        measured = ~self.problem.manipulated
+    # The steps of a sample
+
+    @property
+    def _awaits_rest_point(self) -> bool:
+        """Whether the filters are yet to start from a plant at rest, and not from the model's initial state."""
+        starts_at_rest = self._setpoint is not None or self._rest_outputs is not None or self._rest_inputs is not None
+        return starts_at_rest and not self._is_started
+
+    def _begin_run(self, rest_outputs: Array | None, rest_inputs: Array | None) -> None:
+        if self._follower:
+            self._follower.restart()
+        self._rest_outputs = rest_outputs
+        self._rest_inputs = rest_inputs
+        self._is_started = False
+        self._action_addition: Array | None = None  # to the action, by a controller that follows its model
+        self._ramp = RampDetector()
+        self._inputs = np.array(self.model.u_offset)
+        self._replace_filters()
+
+    def _replace_filters(self) -> None:
+        self._filters = self._make_filters()
+        self._filter = self._filters[0]
+        self._ramp.is_idle = self._setpoint is None
+
+    def _begin_sample(self, y: Any, disturbance: Any) -> None:
+        self._finish_pending_sample()
+        if not self._is_started:
+            self._switch_on(y, disturbance)
+        elif disturbance is not None:
+            self._take_disturbance(disturbance)
+        if self._setpoint is not None and not self._ramp.is_idle:
+            self._filter.set_setpoint(self._setpoint, self._ramp.take_setpoint(self._setpoint))
+
+    def _switch_on(self, y: Any, disturbance: Any) -> None:
+        """Settle the inputs before the first sample. Start each filter at rest there, once an output is known."""
+        outputs = self._rest_outputs
+        if outputs is None and y is not None:
+            outputs = as_vector(y, "y", len(self.model.C), missing_ok=True)
+        self._inputs[self._manipulated] = np.clip(self._inputs[self._manipulated], *self._action_limit)
+        if self._rest_inputs is not None:
+            self._inputs = np.where(np.isnan(self._rest_inputs), self._inputs, self._rest_inputs)
+        if disturbance is not None:
+            self._take_disturbance(disturbance)
+        self._write_disturbance()
+        if not self._awaits_rest_point:
+            self._is_started = y is not None
+        elif outputs is not None and not np.isnan(outputs).all():
+            self._start_at_rest(outputs)
+            self._is_started = True
+        self._previous_action = self._inputs[self._manipulated].copy()
+        for each in self._filters:
+            each.set_previous(self._inputs)
+
+    def _start_at_rest(self, outputs: Array) -> None:
+        expected = self.model.y_offset if self._setpoint is None else self._setpoint
+        outputs = np.where(np.isnan(outputs), expected, outputs)
+        if self._rest_inputs is None:
+            self._inputs[self._manipulated] = np.clip(self._filter.find_holding_action(outputs), *self._action_limit)
+        for each in self._filters:
+            each.start_at_rest(self._inputs, outputs)
+        if self._rest_inputs is not None:
+            self._filter.anchor_target(self._inputs, outputs)
+
+    def _plan_action(self) -> Array:
+        for each in self._filters:
+            each.predict()
+        return self._compute_action()
+
+    def _finish_pending_sample(self) -> None:
+        """Finish the last sample. That waits until now, as `applied` may change its inputs."""
+        if not self._is_pending:
+            return
+        self._is_pending = False
+        self._previous_action = self._inputs[self._manipulated].copy()
+        for each in self._filters:
+            each.advance(self._inputs)
+        self._ramp.advance()
+        if self._follower:
+            self._follow_model(self._follower)
+
+    def _as_rest_point(self, y: Any, u: Any) -> tuple[Array | None, Array | None]:
+        """Return the outputs (m,) and all inputs (p,), with NaN for a measured disturbance that `u` lacks."""
+        outputs = None if y is None else as_vector(y, "y", len(self.model.C), missing_ok=True).copy()
+        inputs = None if u is None else self._as_inputs(u, np.full(len(self.model.u_offset), np.nan))
+        return outputs, inputs
+
+    def _as_inputs(self, u: Any, current: Array) -> Array:
+        """Return all inputs (p,) from the manipulated ones or from all. The others stay as in `current`."""
+        if np.size(u) == len(current):
+            return as_vector(u, "u", len(current)).copy()
+        inputs = current.copy()
+        inputs[self._manipulated] = as_vector(u, "u", len(self._action_offset))
+        return inputs
+
+    def _take_disturbance(self, disturbance: Any) -> None:
+        """A missing value keeps the last one."""
         if not self._has_disturbances:
             raise ValueError("disturbance was given, but the controller has no disturbance_inputs.")
-        if disturbance is not None:
-            values = as_vector(disturbance, "disturbance", int(measured.sum()), missing_ok=True)
-            self._inputs[measured] = np.where(np.isnan(values), self._inputs[measured], values)
-            self._signal[self.problem.layout.disturbance] = (self._inputs - self.model.u_offset)[measured]
+        is_measured = ~self._specification.manipulated
+        values = as_vector(disturbance, "disturbance", int(is_measured.sum()), missing_ok=True)
+        self._inputs[is_measured] = np.where(np.isnan(values), self._inputs[is_measured], values)
+        self._write_disturbance()
 
-    def _catch_up(self) -> None:
-        if self._is_pending:
-            tracker, layout, self._is_pending = self._tracker, self.problem.layout, False
-            tracker.advance(self._inputs)
-            self._signal[layout.previous] = self._inputs[self._own] - self._u_offset
-            if self._setpoint is not None:
-                bias = self._signal[layout.bias]
-                bias += self.adaptation * (tracker.innovation - bias) * tracker.observed_mask
-            if self._follower:
-                if found := self._follower.advance(self._inputs, self.problem):
-                    self._switch_design(self._follower, *found)
-                self._added = self._follower.compute_addition(self.problem, self.design)
+    def _write_disturbance(self) -> None:
+        for each in self._filters:
+            each.set_disturbance(self._inputs)
 
-    def _install(self, problem: ControlProblem, checked: CheckedDesign) -> None:
-        model = problem.model
-        self.problem, self.model, self.cost, self.design = problem, model, problem.cost, checked.design
-        self.adaptation, self.stability_probability = checked.adaptation, checked.stability_probability
-        self._tracker, self._gate.variances[:] = ModelTracker(model), model.innovation_cov.diagonal()
-        self._u_offset, self._has_feedthrough = model.u_offset[problem.manipulated], bool(model.D.any())
-        self._own = slice(None) if problem.manipulated.all() else problem.manipulated  # a slice indexes faster
-        self._signal = np.eye(1, problem.layout.size, problem.layout.size - 1)[0]
-        self._prepare()
+    # Changes of the design
 
-    def _apply_setpoint(self) -> None:
-        layout = self.problem.layout
-        if self.problem.has_setpoint != (self._setpoint is not None):
-            self.problem = replace(self.problem, has_setpoint=self._setpoint is not None)
-            self.design, self._signal[layout.bias] = design_regulator(self.problem, self.input_scale), 0.0
-            self._prepare()
-        self._signal[layout.setpoint] = 0.0 if self._setpoint is None else self._setpoint - self.model.y_offset
+    def _change_weight(self, name: str, value: Any) -> None:
+        specification = self._specification
+        if specification.cost is not None:
+            raise ValueError(f"This controller has a state cost, so {name}_weight would have no effect.")
+        weight = as_symmetric(value, f"{name}_weight", len(getattr(specification.weights, name)))
+        self._redesign(self._setpoint, weights=specification.weights._replace(**{name: weight}))
 
     @limit_blas_threads
-    def _switch_design(self, follower: ModelFollower, problem: ControlProblem, checked: CheckedDesign) -> None:
-        """Go on with another model, from the same action. That model has absorbed the mean innovation."""
-        self._added = None
-        before, layout = self.planned(), problem.layout
-        self._install(problem, checked)
-        self._apply_setpoint()
-        self._tracker.take_over(follower.tracker)
-        deviations, own, signal = self._inputs - problem.model.u_offset, problem.manipulated, self._signal
-        signal[layout.previous], signal[layout.disturbance] = deviations[own], deviations[~own]
-        follower.absorb_jump(before - self.planned(), self.adaptation if problem.has_setpoint else None)
+    def _redesign(self, setpoint: Array | None, **changes: Any) -> None:
+        """Go on with `setpoint` and the `changes` of the specification. If that has no design, nothing changes."""
+        self._finish_pending_sample()
+        specification = replace(self._specification, has_setpoint=setpoint is not None, **changes)
+        checked = design_controller(specification, is_provisional=self._follower is not None)
+        if (setpoint is None) != (self._setpoint is None):
+            self._ramp = RampDetector()
+        self._setpoint = setpoint
+        self._install_design(specification, checked)
+        warn_of_risks(self._list_risks())
+
+    @limit_blas_threads
+    def _reinstall_design(self) -> None:
+        """Go on with the same design, after a change of what `_prepare_matrices` depends on."""
+        self._finish_pending_sample()
+        self._install_design(self._specification, self._checked_design)
+        warn_of_risks(self._list_risks())
+
+    def _install_design(
+        self, specification: Specification, checked: CheckedDesign, source: AdaptiveTracker | None = None
+    ) -> None:
+        """Go on with another design, from the state of `source` or of the present filters."""
+        old_filters = self._filters
+        self._specification, self._checked_design = specification, checked
+        self._prepare_matrices()
+        self._replace_filters()
+        if not self._is_started:
+            return
+        for each in self._filters:
+            old = old_filters[-1] if each.design.load_filter else old_filters[0]
+            each.continue_from(old, source or old.tracker, self._inputs)
+            if each.design.load_filter and not old.design.load_filter:  # the load so far shows only in the innovation
+                outputs = old.predict_outputs(self._inputs) + old.tracker.innovation
+                each.start_at_rest(self._inputs, outputs)
+                each.anchor_target(self._inputs, outputs)
+
+    def _follow_model(self, follower: ModelFollower) -> None:
+        """Give the sample to the adaptive tracker, and switch to a newer model once that has a safe design."""
+        if found := follower.advance(self._inputs, self._specification):
+            self._switch_model(follower, *found)
+        self._action_addition = follower.compute_addition(self.design)
+
+    @limit_blas_threads
+    def _switch_model(self, follower: ModelFollower, specification: Specification, checked: CheckedDesign) -> None:
+        self._action_addition = None
+        old_action = self.planned()
+        self._install_design(specification, checked, follower.tracker)
+        follower.absorb_jump(old_action - self.planned())
+
+    def _return_to_first_model(self, follower: ModelFollower) -> None:
+        first, checked = self._initial_design
+        specification = replace(self._specification, model=first.model, uncertainty=first.uncertainty)
+        if not specification.has_same_objective(first):
+            checked = design_controller(specification, is_provisional=True)
+        if checked is not self._checked_design:
+            self._specification, self._checked_design = specification, checked
+            self._prepare_matrices()
+        follower.reset(checked.is_safe)

@@ -1,17 +1,20 @@
 """A filter or an LQG as dependency-free C99."""
 
 import re
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 lazy import jinja2
 
+from latentgym.control import ramps
+from latentgym.control.filtering import GATE_DEVIATIONS
 from latentgym.control.lqg import LQG
 from latentgym.core.files import PathLike, write_atomically
-from latentgym.core.validation import as_choice
+from latentgym.core.validation import Array, as_choice
 from latentgym.estimators.base import Estimator
+from latentgym.statespace import outlier_gate
+from latentgym.statespace.equilibrium import compute_rest_map
 from latentgym.statespace.model import InnovationModel
 
 
@@ -20,7 +23,8 @@ def export_c(source: Estimator | InnovationModel | LQG, path: PathLike, precisio
 
     The file's name prefixes its symbols, and its first comment shows how to call them.
     """
-    model = source.model if isinstance(source, LQG) else getattr(source, "model_", source)
+    controller = source if isinstance(source, LQG) else None
+    model = controller.design.filter_model if controller else getattr(source, "model_", source)
     if not isinstance(model, InnovationModel):
         raise ValueError(f"Only an LQG, or an estimator with a model_, can be exported; not {type(source).__name__}.")
     dtype: Any = np.float32 if as_choice(precision, "precision", ("double", "float")) == "float" else np.float64
@@ -31,10 +35,8 @@ def export_c(source: Estimator | InnovationModel | LQG, path: PathLike, precisio
         "y_offset": model.y_offset,
         "start": np.pad(model.initial_mean, (0, model.order - model.core.order)),
     }
-    controller = source if isinstance(source, LQG) else None
     if controller:
-        low, high = np.clip(controller.action_bounds, -np.finfo(dtype).max, np.finfo(dtype).max)
-        arrays |= {"action": controller.design.action, "low": low, "high": high}
+        arrays |= _collect_controller_arrays(controller, float(np.finfo(dtype).max))
     if any(np.abs(values).max(initial=0) > np.finfo(dtype).max for values in arrays.values()):
         raise ValueError("The model's numbers exceed the range of float; export it in double.")
 
@@ -42,14 +44,35 @@ def export_c(source: Estimator | InnovationModel | LQG, path: PathLike, precisio
         rows = np.atleast_2d(values if values.size else [0.0]).astype(dtype).tolist()
         return ",\n    ".join(", ".join(f"{value!r}{'f' * (precision == 'float')}" for value in row) for row in rows)
 
-    template = jinja2.Template(files(__package__).joinpath("filter.c.jinja").read_text("utf-8"), trim_blocks=True)
-    code = template.render(
-        name=re.sub(r"^(?=[\d_])", "lg_", re.sub(r"[^A-Za-z0-9]", "_", Path(path).stem)), real=precision, model=model,
-        arrays={name: format_array(values) for name, values in arrays.items()}, controller=controller,
-        input_names=_quote_names(model.input_names), output_names=_quote_names(model.output_names),
-    )  # fmt: skip
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), trim_blocks=True)
+    code = templates.get_template("filter.c.jinja").render(
+        name=re.sub(r"^(?=[\d_])", "lg_", re.sub(r"[^A-Za-z0-9]", "_", Path(path).stem)),
+        real=precision,
+        model=model,
+        problem=controller.design.problem if controller else None,
+        arrays={name: format_array(values) for name, values in arrays.items()},
+        input_names=_quote_names(model.input_names),
+        output_names=_quote_names(model.output_names),
+        gate=outlier_gate,
+        gate_ratio=GATE_DEVIATIONS**2,
+        ramps=ramps,
+    )
     with write_atomically(path) as temporary:
         temporary.write_text(code + "\n", "ascii")
+
+
+def _collect_controller_arrays(controller: LQG, max_value: float) -> dict[str, Array]:
+    """Return the constants of the controller's part of the file. A limit of `max_value` stands for none."""
+    design = controller.design
+    low, high = np.clip(controller.action_limit, -max_value, max_value)
+    return {
+        "action": design.action,
+        "target": design.problem.target_input,
+        "rest": compute_rest_map(design.filter_model),
+        "variance": design.filter_model.innovation_cov.diagonal(),
+        "low": low,
+        "high": high,
+    }
 
 
 def _quote_names(names: tuple[str, ...]) -> str:

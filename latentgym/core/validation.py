@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 from math import isfinite
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -123,8 +123,26 @@ def as_positive(value: Any, name: str, *, zero_ok: bool = False) -> float:
     return float(value)
 
 
-def as_bounds(limit: Any, size: int, name: str = "action_limit") -> tuple[Array, Array]:
-    """Lower and upper bounds from None, a magnitude (for all or per input), a Box or SciPy's Bounds."""
+class Limits(NamedTuple):
+    """The lower and the upper bound of each channel, named as in `scipy.optimize.Bounds`."""
+
+    lb: Array
+    ub: Array
+
+    def clip(self, values: Array) -> Array:
+        """Return `values` (..., channels) within the bounds. It is several times faster than `np.clip` on few."""
+        clipped: Array = np.minimum(np.maximum(values, self.lb), self.ub)
+        return clipped
+
+
+def as_bounds(limit: Any, size: int, name: str = "action_limit") -> Limits:
+    """Read-only bounds from None, a magnitude (for all or per input), a Box or SciPy's Bounds."""
+    bounds = np.array(_parse_bounds(limit, size, name))
+    bounds.flags.writeable = False
+    return Limits(*bounds)
+
+
+def _parse_bounds(limit: Any, size: int, name: str) -> tuple[Array, Array]:
     if limit is None:
         return np.full(size, -np.inf), np.full(size, np.inf)
     if hasattr(limit, "lb"):

@@ -162,7 +162,7 @@ class LinearEnv(gym.Env[Array, Any]):
         if law is None:
             F, from_added, from_noise, constant = system.A, system.B, self.noise_map[:n], np.zeros(n)
         else:
-            F, from_sensor, from_added, constant = close_loop(system, law)
+            F, from_sensor, from_added, _, constant = close_loop(system, law)
             from_noise = from_sensor @ self.noise_map[n:]
             from_noise[:n] += self.noise_map[:n]
         from_noise, from_added, sensor_noise, C = (

@@ -43,6 +43,7 @@ class AdaptiveTracker(MonitoredTracker):
     running: ClassVar[tuple[str, ...]] = (*MonitoredTracker.running, "_learner", "_windows", "_changed_count")
 
     is_in_loop = False
+    expects_loads = False  # as under a set point; a mean per block would otherwise hide slow modes
 
     def __init__(self, estimator: LearnerSource) -> None:
         self._estimator = estimator
@@ -59,6 +60,12 @@ class AdaptiveTracker(MonitoredTracker):
     def sample_count(self) -> int:
         """The samples behind `model`. Those from before a change count by their weight."""
         return self._learner.sample_count
+
+    @property
+    def count_since_alarm(self) -> int | None:
+        """The samples that have been learned from since the latest suspected change; None if there is none."""
+        fit = self._learner.fit
+        return None if fit.outdated is None else fit.updated_count
 
     @property
     def minimal_model(self) -> InnovationModel:
@@ -100,7 +107,8 @@ class AdaptiveTracker(MonitoredTracker):
     def _end_block(self, is_run_over: bool = False) -> None:
         super()._end_block()
         if self._changed_count:
-            if not self._learner.fit.is_undecided:
+            # A load may have changed, so no window is to span the alarm. But a series of alarms must not drop them all.
+            if not self._learner.fit.is_undecided or (self.expects_loads and self._windows.has_enough_windows):
                 self._windows.truncate(self._changed_count)
             self._detector.clear()
             self._learner, self._changed_count = replace(self._learner, fit=take_alarm(self._learner.fit)), 0
@@ -120,7 +128,8 @@ class AdaptiveTracker(MonitoredTracker):
     def _learn(self, is_run_over: bool) -> None:
         """Add the waiting samples to the moments, and run one stage of an update if one is due."""
         if self._learner.fit.stage == Stage.IDLE or is_run_over:
-            self._learner = add_samples(self._learner, *self._windows.take_windows(is_run_over))
+            has_own_mean = self.expects_loads and self._learner.fit.is_undecided
+            self._learner = add_samples(self._learner, *self._windows.take_windows(is_run_over), has_own_mean)
         if self._learner.fit.is_due():
             self._learner = continue_learning(self._learner, self._windows.get_history)
         if self._learner.model is not self.model:

@@ -162,6 +162,17 @@ class ModelTracker(Tracker, Resumable):
         u = as_vector(u, "u", *self._shapes[0], missing_ok=True)  # a bad input must not leave half a step
         return super().step(u, y)
 
+    def set_state(self, core_state: Array) -> None:
+        """Between samples: replace the predicted state of the model's core."""
+        self._signal[self._x] = core_state
+
+    def start_from(self, core_state: Array, u: Array) -> None:
+        """Begin in steady state at `core_state`, with the constant input `u` (p,) in the delay states."""
+        self.reset()
+        self.set_state(core_state)
+        self._inputs.fill(u - self.model.u_offset)
+        self._excess = make_excess_covariance(np.zeros((0, len(core_state))))
+
     def take_over(self, other: ModelTracker) -> None:
         """Between samples: go on from `other`, whose model has the same dead time and may have another state."""
         n = self._x.stop

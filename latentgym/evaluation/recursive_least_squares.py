@@ -73,6 +73,8 @@ class RecursiveLeastSquares(Estimator):
 class LeastSquaresTracker(ModelTracker):
     """Has what a controller needs of an `AdaptiveTracker`. Its models have no uncertainty, so each is adopted."""
 
+    count_since_alarm = None
+
     def __init__(self, estimator: RecursiveLeastSquares) -> None:
         self._estimator = estimator
         super().__init__(estimator.model_)
@@ -82,10 +84,6 @@ class LeastSquaresTracker(ModelTracker):
         self._samples: list[Array] = []
         self._set_model(self._estimator.model_)
         return super().reset()
-
-    @property
-    def minimal_model(self) -> InnovationModel:
-        return self.model
 
     def estimate_model(self) -> tuple[InnovationModel, None]:
         return self.model, None

@@ -29,7 +29,7 @@ from latentgym.identification import (
     make_context,
     make_sample_objective,
 )
-from latentgym.online.moments import add_windows, combine_moments, make_empty_moments
+from latentgym.online.moments import add_windows, combine_moments, make_empty_moments, move_mean
 from latentgym.online.registers import absorb_taps
 from latentgym.online.update import (
     OnlineFit,
@@ -144,11 +144,17 @@ def _choose_lags(dataset: Dataset, model: Realization, size: int) -> int:
     return max(int(min(lags, MAX_REGRESSORS // width, MAX_LOST_SHARE * np.average(lengths, weights=lengths))), 1)
 
 
-def add_samples(learner: Learner, samples: Array, is_usable: Mask) -> Learner:
-    """Return `learner` with the windows of `samples`, which are (delayed u, y) without gaps; see `add_windows`."""
-    transform = learner.transform
+def add_samples(learner: Learner, samples: Array, is_usable: Mask, has_own_mean: bool = False) -> Learner:
+    """Return `learner` with the windows of `samples`, which are (delayed u, y) without gaps; see `add_windows`.
+
+    With `has_own_mean`, all earlier windows are moved to the mean of these, so that a load between them has no effect.
+    """
+    fit, transform = learner.fit, learner.transform
     signals = (samples - transform.mean) @ transform.from_user.T
-    return replace(learner, fit=replace(learner.fit, recent=add_windows(learner.fit.recent, signals, is_usable)))
+    if has_own_mean and fit.outdated is not None and is_usable.any():
+        block = add_windows(replace(fit.recent, factor=0 * fit.recent.factor), signals, is_usable)
+        fit = replace(fit, recent=move_mean(fit.recent, block), outdated=move_mean(fit.outdated, block))
+    return replace(learner, fit=replace(fit, recent=add_windows(fit.recent, signals, is_usable)))
 
 
 def continue_learning(learner: Learner, get_history: Callable[[], tuple[Array, Array]]) -> Learner:

@@ -57,6 +57,13 @@ def add_windows(moments: OnlineMoments, signals: Array, is_usable: Mask) -> Onli
     )
 
 
+def move_mean(moments: OnlineMoments, target: OnlineMoments) -> OnlineMoments:
+    """Return `moments` as if a constant had been added to each column, so that its mean is that of `target`."""
+    factor = moments.factor.copy(order="K")
+    factor[0] = target.factor[0] * factor[0, 0] / target.factor[0, 0]  # this row holds the means
+    return replace(moments, factor=factor)
+
+
 def combine_moments(moments: OnlineMoments, resolution: Array, ridge: Array, *others: Array) -> OnlineMoments:
     """Return `moments` with the triangular factors `others`, and with white noise in each channel.
 
@@ -73,9 +80,8 @@ def pool_moments(
     earlier: OnlineMoments, later: OnlineMoments, noise: tuple[Array, Array], feedthrough: Mask
 ) -> OnlineMoments | None:
     """Return the sum of the moments if one model holds for both, or for both but for an offset; else None."""
-    shifted, alone = earlier.factor.copy(), combine_moments(later, *noise)
-    shifted[0] = alone.factor[0] * earlier.factor[0, 0] / alone.factor[0, 0]  # this row holds the means
-    for factor in (earlier.factor, shifted):
+    alone = combine_moments(later, *noise)
+    for factor in (earlier.factor, move_mean(earlier, alone).factor):
         if not _have_different_dynamics(
             earlier, alone, pooled := combine_moments(later, *noise, factor), feedthrough, noise[0]
         ):

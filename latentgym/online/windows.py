@@ -9,6 +9,7 @@ from latentgym.statespace.change_detection import Inspection
 from latentgym.statespace.outlier_gate import MAX_GATED_SAMPLES
 
 MIN_HISTORY_ROWS = 512
+MIN_OFFSET_WINDOWS = 64
 MIN_SENTINEL_DEVIATIONS = 30.0
 
 
@@ -22,6 +23,11 @@ class WindowBuffer(Resumable):
         self._rows = np.zeros((0, p + 2 * m + 1))  # (u, y, expected y, whether y is gross)
         self._last_outputs = np.zeros((1, m))
         self.new_count = 0  # the last rows, which have yet to end a window
+
+    @property
+    def has_enough_windows(self) -> bool:
+        """Whether the rows since the last truncation suffice to learn a new offset from."""
+        return len(self._rows) >= self._lags + MIN_OFFSET_WINDOWS
 
     def append(self, u: Array, y: Array, inspection: Inspection) -> None:
         rows = np.concatenate((u, y, inspection.expected, inspection.is_gross.any(axis=1, keepdims=True)), axis=1)

@@ -12,6 +12,7 @@ import numpy as np
 from latentgym.core.archive import FORMAT_VERSION, Record
 from latentgym.identification import FitDiagnostics
 from latentgym.statespace.checks import ModelChecks
+from latentgym.statespace.load_filter import LoadFilter
 from latentgym.statespace.uncertainty import Alternative, ModelUncertainty
 
 
@@ -71,12 +72,30 @@ def _migrate_from_version_3(record: Record) -> Record:
             fields |= {"unidentified_inputs": (), "checks": ModelChecks(change_sample=fields.pop("change_sample"))}
         case "SavedEstimator":
             fields["learned"] = _copy_tests_to_checks(fields["learned"])
+        case "SavedController":
+            fields = _convert_controller(fields)
         case "FitDiagnostics":
             methods = {"joint": "state-space", "Box-Jenkins": "box-jenkins", "regularised ARX": "arx"}
             model_class = fields.pop("model_class")
             fields["method"] = methods.get(model_class, model_class)
             fields |= {"candidates": (), "dead_time": None, "dead_time_std": None}
     return Record(record.type, fields)
+
+
+def _convert_controller(fields: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 averages the innovation into the bias, which is a load filter with the gain (K, adaptation I)."""
+    model, adaptation, settings = fields["model"], fields["adaptation"], dict(fields["settings"])
+    follower = settings.pop("follower", None)
+    load_gain = np.vstack([model.core.K, adaptation * np.eye(len(model.C))])
+    return fields | {
+        "uncertainty": None,
+        "weights": (fields["output_weight"], fields["input_weight"], fields["rate_weight"]),
+        "from_zero": bool(follower and follower["from_zero"]),  # a fixed model has been shifted already
+        "cost": None if fields["correction_gain"] is None else fields["cost"],
+        "load_filter": None if fields["setpoint"] is None else LoadFilter(adaptation, load_gain, model.innovation_cov),
+        "follower": follower and {key: follower[key] for key in ("estimator", "excitation", "seed")},
+        "settings": settings,
+    }
 
 
 def _copy_tests_to_checks(learned: dict[str, Any]) -> dict[str, Any]:

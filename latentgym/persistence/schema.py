@@ -20,6 +20,7 @@ from latentgym.persistence.migrations import migrate_record
 from latentgym.statespace.basis import StateBasis
 from latentgym.statespace.checks import ModelChecks
 from latentgym.statespace.delays import Taps
+from latentgym.statespace.load_filter import LoadFilter
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.square_root_filter import ExcessCovariance
 from latentgym.statespace.system import LinearSystem
@@ -38,21 +39,23 @@ class SavedEstimator:
 
 @dataclass(frozen=True)
 class SavedController:
-    """A controller's class name, its problem, the chosen design, and the attributes of its class."""
+    """A controller's class name, its specification, the chosen design, and the attributes of its class."""
 
     name: str
     model: InnovationModel
+    uncertainty: ModelUncertainty | None
     manipulated: Mask
-    cost: tuple[Array, ...]
-    output_weight: Array
-    input_weight: Array
-    rate_weight: Array
+    weights: tuple[Array, ...]
+    from_zero: bool
+    adaptation: float | None
+    cost: tuple[Array, ...] | None
     correction_gain: Array | None
     input_scale: float
-    adaptation: float
-    setpoint: Array | None
-    action_bounds: tuple[Array, Array]
+    load_filter: LoadFilter | None
     stability_probability: float
+    setpoint: Array | None
+    action_bounds: tuple[Array, ...]
+    follower: dict[str, Any] | None
     settings: dict[str, Any]
 
 
@@ -74,9 +77,10 @@ SCHEMA = {
     "SavedEstimator": RecordType(SavedEstimator, "name settings learned"),
     "SavedController": RecordType(
         SavedController,
-        "name model manipulated cost output_weight input_weight rate_weight correction_gain input_scale adaptation "
-        "setpoint action_bounds stability_probability settings",
+        "name model uncertainty manipulated weights from_zero adaptation cost correction_gain input_scale load_filter "
+        "stability_probability setpoint action_bounds follower settings",
     ),
+    "LoadFilter": RecordType(LoadFilter, "adaptation gain innovation_cov"),
     "SavedTracker": RecordType(SavedTracker, "estimator state"),
     "Learner": RecordType(Learner, "fit transform basis realization minimal_model model sample_count"),
     "OnlineFit": RecordType(

@@ -86,6 +86,11 @@ class InputBuffer(Resumable):
         """Whether an imputed input has yet to reach the plant."""
         return bool(self._history.take(self._registers + len(self._std)).any())
 
+    def fill(self, deviation: Array) -> None:
+        """Go on as if every earlier input had been measured, at this `deviation` (p,)."""
+        self._last, self._age = deviation.copy(), np.zeros(len(deviation))
+        self._history[:, 0], self._history[:, 1] = deviation, 0.0
+
     def shift(self, change: Array) -> None:
         """Add `change` (p,) to the deviations so far, as their offset has moved."""
         self._last, self._history[:, 0] = self._last + change, self._history[:, 0] + change

@@ -36,6 +36,11 @@ class OutlierGate(Resumable):
         return _find_first_outlier(innovations, self.variances, self._ratio, self._memory, is_gross)
 
     @property
+    def recent_variances(self) -> Array:
+        """(m,) the mean square of the latest innovations that were kept."""
+        return np.asarray(self._memory[0])
+
+    @property
     def gated_mask(self) -> Mask:
         return np.asarray(self._memory[1] > 0)
 

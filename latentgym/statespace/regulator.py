@@ -1,11 +1,10 @@
 """The LQG law of an innovation model, and the loop that it closes around a system."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from latentgym.core.validation import Array, as_matrix, as_symmetric
-from latentgym.statespace.system import LinearSystem
 
 
 class Cost(NamedTuple):
@@ -38,24 +37,51 @@ def make_output_cost(C: Array, D: Array, output_weight: Array, input_weight: Arr
     return Cost(C.T @ output_weight @ C, input_weight + D.T @ output_weight @ D, C.T @ output_weight @ D)
 
 
-class ClosedLoop(NamedTuple):
-    """The joint state (x, s) of plant and controller, with r the signal added to the action::
+class Plant(Protocol):
+    """x[t+1] = A x[t] + B w[t], y[t] = C x[t] + D w[t]. Leading axes hold a stack of plants."""
 
-    (x, s)[t+1] = F (x, s)[t] + (w[t], 0) + from_sensor v[t] + from_added r[t] + constant
+    @property
+    def A(self) -> Array: ...
+    @property
+    def B(self) -> Array: ...
+    @property
+    def C(self) -> Array: ...
+    @property
+    def D(self) -> Array: ...
+
+
+class ClosedLoop(NamedTuple):
+    """The joint state (x, s) of plant and controller::
+
+    (x, s)[t+1] = F (x, s)[t] + from_sensor v[t] + from_added r[t] + from_plant_input d[t] + constant
+
+    Here v is added to the measurement, r to the action, and d to the plant's input without the controller's knowledge.
     """
 
     F: Array
     from_sensor: Array
     from_added: Array
+    from_plant_input: Array
     constant: Array
 
 
-def close_loop(system: LinearSystem, law: LinearLaw) -> ClosedLoop:
-    n, size = len(system.A), len(law.update)
-    from_added = np.vstack([system.B, law.from_applied])
-    from_signal = from_added @ law.action
-    from_signal[n:] += law.update
-    from_sensor = from_signal[:, size:-1]
-    F = np.hstack([from_sensor @ system.C, from_signal[:, :size]])
-    F[:n, :n] += system.A
-    return ClosedLoop(F, from_sensor, from_added, from_signal[:, -1])
+def close_loop(plant: Plant, law: LinearLaw, to_plant_input: Array | None = None) -> ClosedLoop:
+    """Return the loop of `law` around `plant`. Under feedthrough, the action must not depend on y[t].
+
+    Args:
+        plant: or a stack of them.
+        law: the controller.
+        to_plant_input: gives the plant's input w from (s, the applied action); by default it is that action.
+    """
+    n, size, action_size = plant.A.shape[-1], len(law.update), len(law.action)
+    if to_plant_input is None:
+        to_plant_input = np.eye(action_size, size + action_size, size)
+    own_update = np.pad(law.update, ((n, 0), (0, 0)))  # of (x, s), from (s, y, 1)
+    from_plant_input = np.concatenate([plant.B, law.update[:, size:-1] @ plant.D], axis=-2)
+    from_added = from_plant_input @ to_plant_input[:, size:] + np.pad(law.from_applied, ((n, 0), (0, 0)))
+    from_signal = from_added @ law.action + own_update
+    from_sensor = from_signal[..., size:-1]
+    from_controller = from_signal[..., :size] + from_plant_input @ to_plant_input[:, :size]
+    F = np.concatenate([from_sensor @ plant.C, from_controller], axis=-1)
+    F[..., :n, :n] += plant.A
+    return ClosedLoop(F, from_sensor, from_added, from_plant_input, from_signal[..., -1])

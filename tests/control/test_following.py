@@ -10,13 +10,13 @@ import latentgym as lg
 from latentgym.statespace.regulator import close_loop
 
 
-def run_lag(controller, gains, noise=0.01):
+def run_lag(controller, gains, noise=0.01, loads=0.0):
     """y - 20 is lag(10) of gain times u - 5. Returns u and y."""
     rng, pole, state, rows = np.random.default_rng(1), np.exp(-0.1), 0.0, []
-    for factor in gains:
+    for factor, load in np.broadcast(gains, loads):
         y = 20 + state + noise * rng.standard_normal()
         rows.append((controller.act([y]).item(), y))
-        state = pole * state + (1 - pole) * factor * (rows[-1][0] - 5)
+        state = pole * state + (1 - pole) * factor * (rows[-1][0] - 5 + load)
     return np.transpose(rows)
 
 
@@ -59,7 +59,7 @@ def test_it_recovers_where_the_frozen_loop_diverges(train):
 @pytest.mark.parametrize("kind", [lg.LQG, lg.MPC])
 def test_a_new_design_causes_no_bump(kind, lag_estimator):
     """The gain halves. The new model's own action then differs by 0.2, and no step of the action comes near that."""
-    controller = kind(lag_estimator, setpoint=22.0, input_weight=0.1)
+    controller = kind(lag_estimator, setpoint=22.0, input_weight=0.1, adaptation=0.03)
     u, y = run_lag(controller, [2.0] * 500 + [1.0] * 2500)
     assert (
         compute_gain(controller.model).item() == pytest.approx(1, abs=0.05)
@@ -67,6 +67,18 @@ def test_a_new_design_causes_no_bump(kind, lag_estimator):
     )
     assert np.abs(np.diff(u[560:])).max() < 0.12 and np.abs(np.diff(u[1200:])).max() < 0.05
     assert np.abs(y[900:] - 22).max() < 0.1 and u[-500:].mean() == pytest.approx(7, abs=0.01)
+
+
+def test_a_gain_change_is_learned_at_a_constant_set_point(lag_estimator):
+    controller = lg.LQG(lag_estimator, setpoint=21.0)
+    run_lag(controller, [2.0] * 300 + [6.0] * 3000)
+    assert compute_gain(controller.model).item() == pytest.approx(6, rel=0.1)
+
+
+def test_load_steps_leave_the_gain_as_it_is(lag_estimator):
+    controller = lg.LQG(lag_estimator, setpoint=21.0)
+    run_lag(controller, [2.0] * 2000, loads=np.repeat([0.0, 0.3, -0.2, 0.4, 0.1], 400))
+    assert compute_gain(controller.model).item() == pytest.approx(2, rel=0.02)
 
 
 def test_the_excitation_can_be_scaled_and_seeded_and_keeps_the_limits(lag_estimator):

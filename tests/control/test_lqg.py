@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import control
 import gymnasium as gym
@@ -8,6 +9,7 @@ from plants import LastOutput, make_random_env, simulate_first_order
 from scipy.linalg import solve_discrete_are, solve_discrete_lyapunov
 
 import latentgym as lg
+from latentgym.control.design import make_control_law
 from latentgym.statespace.regulator import close_loop
 
 
@@ -54,11 +56,12 @@ def test_no_nearby_gain_beats_the_state_cost_controller_under_correlated_noise()
     system = lg.LinearSystem(A=0.9, B=1, C=1, W=1, V=1, S=0.6)
     cost = np.array([[1.0]]), np.array([[0.5]]), np.array([[0.4]])
     controller = lg.LQG(lg.Kalman(system), cost=cost)
-    best, optimal = compute_stationary_cost(system, controller, *cost), controller.design
+    best = compute_stationary_cost(system, controller, *cost)
+    design = controller.design
     for nudge in (-0.01, 0.01):
-        change = nudge * controller.problem.select(controller.problem.layout.innovation)
-        controller.design = optimal._replace(action=optimal.action + change)
-        assert compute_stationary_cost(system, controller, *cost) > best
+        change = nudge * design.problem.select(design.problem.layout.innovation)
+        nudged = SimpleNamespace(law=make_control_law(design._replace(action=design.action + change)))
+        assert compute_stationary_cost(system, nudged, *cost) > best
 
 
 @pytest.mark.parametrize(
