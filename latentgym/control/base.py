@@ -69,7 +69,6 @@ class ModelController:
         "_is_pending",
         "_is_started",
         "_manipulated",
-        "_previous_action",
         "_ramp",
         "_rest_inputs",
         "_rest_outputs",
@@ -119,7 +118,7 @@ class ModelController:
         self._specification, self._checked_design = specification, checked
         self._initial_design = specification, checked
         self._setpoint, self._follower = setpoint, follower
-        self._action_limit, self._is_limited = action_limit, bool(np.isfinite(action_limit).any())
+        self._action_limit = action_limit
         self._has_disturbances = not manipulated.all()
         self._manipulated = manipulated if self._has_disturbances else slice(None)  # a slice indexes faster
         self._prepare_matrices()
@@ -189,7 +188,6 @@ class ModelController:
     @action_limit.setter
     def action_limit(self, value: Any) -> None:
         self._action_limit = as_bounds(value, len(self._action_offset))
-        self._is_limited = bool(np.isfinite(self._action_limit).any())
         self._update_limits()
 
     @property
@@ -298,9 +296,11 @@ class ModelController:
     def _prepare_matrices(self) -> None:
         """Derive the running matrices from the design."""
         self._action_offset = self.model.u_offset[self._specification.manipulated]
+        self._update_limits()
 
     def _update_limits(self) -> None:
-        """Bring a new `action_limit` into force."""
+        """Bring the limits into force."""
+        self._is_limited = bool(np.isfinite(self._action_limit).any())
 
     def _list_risks(self) -> Iterator[str | None]:
         yield from list_design_risks(self._checked_design, self._specification.uncertainty)
@@ -354,7 +354,7 @@ class ModelController:
         outputs = self._rest_outputs
         if outputs is None and y is not None:
             outputs = as_vector(y, "y", len(self.model.C), missing_ok=True)
-        self._inputs[self._manipulated] = np.clip(self._inputs[self._manipulated], *self._action_limit)
+        self._inputs[self._manipulated] = self._action_limit.clip(self._inputs[self._manipulated])
         if self._rest_inputs is not None:
             self._inputs = np.where(np.isnan(self._rest_inputs), self._inputs, self._rest_inputs)
         if disturbance is not None:
@@ -365,7 +365,6 @@ class ModelController:
         elif outputs is not None and not np.isnan(outputs).all():
             self._start_at_rest(outputs)
             self._is_started = True
-        self._previous_action = self._inputs[self._manipulated].copy()
         for each in self._filters:
             each.set_previous(self._inputs)
 
@@ -373,7 +372,7 @@ class ModelController:
         expected = self.model.y_offset if self._setpoint is None else self._setpoint
         outputs = np.where(np.isnan(outputs), expected, outputs)
         if self._rest_inputs is None:
-            self._inputs[self._manipulated] = np.clip(self._filter.find_holding_action(outputs), *self._action_limit)
+            self._inputs[self._manipulated] = self._action_limit.clip(self._filter.find_holding_action(outputs))
         for each in self._filters:
             each.start_at_rest(self._inputs, outputs)
         if self._rest_inputs is not None:
@@ -389,7 +388,6 @@ class ModelController:
         if not self._is_pending:
             return
         self._is_pending = False
-        self._previous_action = self._inputs[self._manipulated].copy()
         for each in self._filters:
             each.advance(self._inputs)
         self._ramp.advance()

@@ -42,7 +42,6 @@ class MPC(ModelController):
         "_has_output_limit",
         "_has_rate_limit",
         "_horizon",
-        "_limit_filter",
         "_limit_design",
         "_output_limit",
         "_planner",
@@ -163,7 +162,8 @@ class MPC(ModelController):
             yield
         finally:
             self._preview = None
-            self.setpoint = setpoints[-1]
+            if len(within_horizon) < len(setpoints):
+                self.setpoint = setpoints[-1]
 
     @property
     def _limited_outputs(self) -> Mask:
@@ -180,13 +180,13 @@ class MPC(ModelController):
         self._output_limit = as_bounds(output_limit, len(output_limit.lb))
 
     def _prepare_matrices(self) -> None:
-        super()._prepare_matrices()
         self._limit_design = design_limits(self._specification, self.design, self._horizon, self._limited_outputs)
         self._from_preview = compute_preview_map(self._limit_design.design, self._limit_design.predictions)
         self._preview = None
-        self._update_limits()
+        super()._prepare_matrices()
 
     def _update_limits(self) -> None:
+        super()._update_limits()
         self._planner = Planner(self._limit_design, self._action_limit, self._rate_limit, self._output_limit)
         self._has_rate_limit = bool(np.isfinite(self._rate_limit).any())
         self._has_output_limit = bool(self._limited_outputs.any())
@@ -200,17 +200,16 @@ class MPC(ModelController):
         filters = super()._make_filters()
         if self._limit_design.design is not self.design:
             filters.append(LoopFilter(self._limit_design.design))
-        self._limit_filter = filters[-1]
         return filters
 
     def _compute_action(self) -> Array:
-        law_filter, limit_filter = self._filter, self._limit_filter
+        law_filter, limit_filter = self._filter, self._filters[-1]
         signal, layout = limit_filter.signal.copy(), limit_filter.design.problem.layout
         if limit_filter is not law_filter:  # the predictions take the difference between the laws for a constant
             law_action = law_filter.design.action.dot(law_filter.signal)
             signal[layout.offset] = law_action - limit_filter.design.action.dot(signal)
         if self._has_rate_limit:
-            previous = self._action_limit.clip(self._previous_action)
+            previous = self._action_limit.clip(signal[layout.previous] + self._action_offset)
             signal[layout.previous] = previous - self._action_offset
         preferred_moves = None
         if self._preview is not None:
