@@ -44,6 +44,7 @@ def run_event(event, seed):
         "within 10% (%)": 100.0 * (error < 0.1 * abs(true_gain)),
         "right sign (%)": 100.0 * (estimate.mean.item() * true_gain > 0),
         "covered (%)": 100.0 * (error < 1.96 * estimate.std.item()),
+        "interval (%)": 196 * estimate.std.item() / abs(true_gain),
         "late error / noise": np.sqrt(np.mean((y[-1000:] - first_gain) ** 2)) / noise_std,
     }
 
@@ -57,5 +58,5 @@ if __name__ == "__main__":
     seeds = range(options.first_seed, options.first_seed + options.count)
     tasks = (joblib.delayed(run_event)(event, seed) for event in options.events for seed in seeds)
     groups = pd.DataFrame(joblib.Parallel(2)(tasks)).groupby("event", sort=False)
-    medians = groups[["gain error (%)", "late error / noise"]].median()
+    medians = groups[["gain error (%)", "interval (%)", "late error / noise"]].median()
     print(medians.join(groups.mean().drop(columns=medians.columns)).to_string(float_format="{:.3g}".format))

@@ -1,23 +1,28 @@
 """From runs to a model: prepare the data, select a fit, and convert it to the user's units."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from latentgym.core.linalg import compute_spectral_radius
 from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory
 from latentgym.identification import arx, box_jenkins, state_space
+from latentgym.identification.assessment import Assessment
 from latentgym.identification.conversion import ModelContext, convert_to_model, make_context
 from latentgym.identification.data.preparation import PreparedData, prepare_data
 from latentgym.identification.diagnostics import HORIZONS, CandidateSummary, FitDiagnostics
 from latentgym.identification.fit import Fit, Method
+from latentgym.identification.likelihood.criterion import is_significant
 from latentgym.identification.options import ARX, BOX_JENKINS, STATE_SPACE, FitOptions
 from latentgym.identification.pairs import compute_gains, fit_by_output
 from latentgym.identification.selection import Selection, select_fit
 from latentgym.identification.state_space.method import EncoderFactory
 from latentgym.identification.state_space.subspace import compute_encoder
 from latentgym.statespace.model import InnovationModel
+
+SETTLING_TIME_CONSTANTS = 5  # after which a transient has ended
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +72,34 @@ def identify(
         ARX: partial(fit_by_output, arx.fit),
     }
     methods = {name: known_methods[name] for name in options.methods}
-    return convert_selection(data, select_fit(data.dataset, data.constraints, methods, data.transform.output_scales))
+    selection = select_fit(data.dataset, data.constraints, methods, data.transform.output_scales)
+    if _may_take_transient_for_offset(data, selection.assessment.fit):
+        at_zero = replace(data.constraints, intercept=False, origin=data.dataset.origin)
+        other = select_fit(data.dataset, at_zero, methods, data.transform.output_scales)
+        if not _is_significantly_better(selection.assessment, other.assessment):
+            selection = other
+    return convert_selection(data, selection)
+
+
+def _may_take_transient_for_offset(data: PreparedData, fit: Fit) -> bool:
+    """Return whether the record may be a decay towards the user's zero that does not end within it.
+
+    The test for an offset assumes a stationary record, so it fails on such a one.
+    """
+    dataset, p = data.dataset, data.dataset.p
+    if data.constraints.intercept is not None or fit.model.origin is not None or not dataset.spans_zero[:p].all():
+        return False
+    starts_beyond_zero = np.linalg.norm(dataset.y[0]) > np.linalg.norm(dataset.origin[p:])
+    has_lasting_mode = compute_spectral_radius(fit.model.A) > 1 - SETTLING_TIME_CONSTANTS / len(dataset)
+    return bool(starts_beyond_zero and has_lasting_mode)
+
+
+def _is_significantly_better(with_offset: Assessment, without_offset: Assessment) -> bool:
+    """Likelihood-ratio test of the offset, on the rows that both fits score."""
+    rows = with_offset.objective.scored & without_offset.objective.scored
+    scales = np.ones(with_offset.dataset.m)
+    gain = with_offset.compute_log_likelihood(rows, scales) - without_offset.compute_log_likelihood(rows, scales)
+    return is_significant(2 * gain, len(scales))
 
 
 def convert_selection(data: PreparedData, selection: Selection) -> Identification:

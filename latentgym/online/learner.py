@@ -42,7 +42,7 @@ from latentgym.statespace.basis import StateBasis, express_in_basis, make_state_
 from latentgym.statespace.delays import Taps
 from latentgym.statespace.filtering import FilterResult, run_filter
 from latentgym.statespace.model import InnovationModel
-from latentgym.statespace.uncertainty import ModelUncertainty
+from latentgym.statespace.uncertainty import ModelUncertainty, add_gain_errors
 
 MIN_SPARE_STATES = 3
 PLANNED_SAMPLE_COUNT = 100_000  # the lags suit the accuracy that so many samples give
@@ -147,13 +147,13 @@ def _choose_lags(dataset: Dataset, model: Realization, size: int) -> int:
 def add_samples(learner: Learner, samples: Array, is_usable: Mask, has_own_mean: bool = False) -> Learner:
     """Return `learner` with the windows of `samples`, which are (delayed u, y) without gaps; see `add_windows`.
 
-    With `has_own_mean`, all earlier windows are moved to the mean of these, so that a load between them has no effect.
+    With `has_own_mean`, the windows since the alarm are moved to the mean of these, which removes a load between them.
     """
     fit, transform = learner.fit, learner.transform
     signals = (samples - transform.mean) @ transform.from_user.T
     if has_own_mean and fit.outdated is not None and is_usable.any():
         block = add_windows(replace(fit.recent, factor=0 * fit.recent.factor), signals, is_usable)
-        fit = replace(fit, recent=move_mean(fit.recent, block), outdated=move_mean(fit.outdated, block))
+        fit = replace(fit, recent=move_mean(fit.recent, block), has_block_means=True)
     return replace(learner, fit=replace(fit, recent=add_windows(fit.recent, signals, is_usable)))
 
 
@@ -225,6 +225,8 @@ def estimate_model(learner: Learner) -> tuple[InnovationModel, ModelUncertainty 
         context,
         learner.fit.limits.has_feedback,
     )
+    if uncertainty and learner.fit.gain_std is not None:
+        uncertainty = add_gain_errors(model, uncertainty, learner.fit.gain_std)
     return model, uncertainty and replace(uncertainty, model_error=error)
 
 

@@ -4,17 +4,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import fdtrc
 
-from latentgym.core.linalg import compute_triangular_factor, extend_triangular_factor, invert_triangular
+from latentgym.core.linalg import extend_triangular_factor
 from latentgym.core.recursion import view_windows
-from latentgym.core.validation import Array, Mask
-from latentgym.identification import LaggedMoments, filter_through_lags, find_best_history
+from latentgym.core.validation import Array, Indices, Mask
+from latentgym.identification import LaggedMoments, filter_through_lags
 
 POLE_COUNT = 3  # each costs as much per sample as a further lag
-CHANGE_LEVEL = 1e-3
-MIN_WINDOWS_PER_WEIGHT = 4  # with fewer, an autoregression overfits by more than its degrees of freedom
-MIN_WEIGHT_CHANGE = 1.3  # a margin for what remains of that
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +31,11 @@ class OnlineMoments:
         return LaggedMoments(
             np.array(self.factor[:size, :size], order="C"), self.count, self.lags, self.p, self.redundancy
         )
+
+    @property
+    def column_channels(self) -> Indices:
+        """The channel of (u, y) in each column; -1 for the constant."""
+        return np.append(-1, np.arange(len(self.factor) - 1) % (self.p + self.m))
 
 
 def make_empty_moments(lags: int, p: int, m: int, redundancy: float) -> OnlineMoments:
@@ -64,6 +65,12 @@ def move_mean(moments: OnlineMoments, target: OnlineMoments) -> OnlineMoments:
     return replace(moments, factor=factor)
 
 
+def scale_inputs(moments: OnlineMoments, factors: Array) -> OnlineMoments:
+    """Return `moments` as if the inputs had been multiplied by `factors` (p,)."""
+    scales = np.append(factors, np.ones(moments.m))[moments.column_channels]  # the constant takes an output's 1
+    return replace(moments, factor=moments.factor * scales)
+
+
 def combine_moments(moments: OnlineMoments, resolution: Array, ridge: Array, *others: Array) -> OnlineMoments:
     """Return `moments` with the triangular factors `others`, and with white noise in each channel.
 
@@ -74,37 +81,3 @@ def combine_moments(moments: OnlineMoments, resolution: Array, ridge: Array, *ot
         factor = extend_triangular_factor(factor, other, is_triangular=True)
     count = max(round(factor[0, 0] ** 2), 1)
     return replace(moments, factor=factor * (count**0.5 / abs(factor[0, 0])), count=count)
-
-
-def pool_moments(
-    earlier: OnlineMoments, later: OnlineMoments, noise: tuple[Array, Array], feedthrough: Mask
-) -> OnlineMoments | None:
-    """Return the sum of the moments if one model holds for both, or for both but for an offset; else None."""
-    alone = combine_moments(later, *noise)
-    for factor in (earlier.factor, move_mean(earlier, alone).factor):
-        if not _have_different_dynamics(
-            earlier, alone, pooled := combine_moments(later, *noise, factor), feedthrough, noise[0]
-        ):
-            return pooled
-    return None
-
-
-def _have_different_dynamics(
-    earlier: OnlineMoments, later: OnlineMoments, pooled: OnlineMoments, feedthrough: Mask, resolution: Array
-) -> bool:
-    """Chow's test (Econometrica 28, 1960), on a regression that is too rich to owe its misfit to a low order.
-
-    `pooled` is the sum of the other two. A rise of the noise counts as well.
-    """
-    m, d, lagged = earlier.m, earlier.p + earlier.m, earlier.lagged
-    affordable = int(np.clip(earlier.count // (4 * d) - POLE_COUNT, 1, earlier.lags))
-    lags, size = min(2 * find_best_history(lagged.truncate(affordable), resolution), affordable), len(lagged.factor)
-    columns = np.r_[: 1 + lags * d, size : len(earlier.factor), size - d + np.flatnonzero(feedthrough), size - m : size]
-    roots = [compute_triangular_factor(each.factor[:, columns])[-m:, -m:] for each in (earlier, later, pooled)]
-    width = len(columns) - m
-    freedom = max(earlier.count - width - m - 1, 1)
-    later_squares, pooled_squares = (np.sum((root @ invert_triangular(roots[0])) ** 2) * freedom for root in roots[1:])
-    tests = [(pooled_squares - m * freedom, later.count)]  # do the earlier samples predict the later ones?
-    if later.count > MIN_WINDOWS_PER_WEIGHT * width:  # do the later ones have other weights?
-        tests.append(((pooled_squares - m * freedom - later_squares) / MIN_WEIGHT_CHANGE, width))
-    return any(fdtrc(m * count, m * freedom, squares / (m * count)) < CHANGE_LEVEL for squares, count in tests)

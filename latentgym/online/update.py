@@ -33,7 +33,8 @@ from latentgym.identification import (
     scan_orders,
     stabilize_filter,
 )
-from latentgym.online.moments import OnlineMoments, combine_moments, pool_moments
+from latentgym.online.moments import OnlineMoments, combine_moments
+from latentgym.online.pooling import pool_at_set_point, pool_moments
 
 UPDATE_GROWTH = 0.2  # of the windows since the last change; the regret is 10% above that of continuous updates
 MIN_UPDATE_WINDOWS = 16
@@ -86,6 +87,8 @@ class OnlineFit:
     stage: str = Stage.IDLE
     stage_count: int = 0
     challengers: tuple[Realization, ...] = ()
+    has_block_means: bool = False  # the recent moments have a mean per block, as under a set point
+    gain_std: Array | None = None  # see `Pooling`
 
     @property
     def is_undecided(self) -> bool:
@@ -146,19 +149,32 @@ def _list_results(fit: OnlineFit, objective: MomentObjective, current: Evaluatio
 
 
 def _start_update(fit: OnlineFit) -> OnlineFit:
-    recent, outdated, noise = fit.recent, fit.outdated, fit.limits.noise
-    moments, is_changed = combine_moments(recent, *noise), fit.is_changed
-    if outdated is not None and fit.outdated_root is not None:
-        pooled = None if is_changed else pool_moments(outdated, recent, noise, fit.model.feedthrough)
-        if pooled is None:
-            is_changed, weight = True, _compute_outdated_weight(fit, outdated, fit.outdated_root, moments)
-            moments = combine_moments(recent, *noise, weight**0.5 * outdated.factor)
-        elif (moments := pooled).count - outdated.count >= MAX_UNDECIDED_WINDOWS:
-            recent, outdated = moments, None
-    return replace(
-        fit, recent=recent, moments=moments, outdated=outdated, is_changed=is_changed, updated_count=recent.count,
-        reviewed_count=fit.reviewed_count * (is_changed == fit.is_changed), stage=Stage.REFINE, stage_count=0,
-    )  # fmt: skip
+    """Return `fit` with the moments on which the model is to be refined."""
+    fit = replace(fit, moments=_combine_with_outdated(fit)) if not fit.is_undecided else _judge_alarm(fit)
+    return replace(fit, updated_count=fit.recent.count, stage=Stage.REFINE, stage_count=0)
+
+
+def _judge_alarm(fit: OnlineFit) -> OnlineFit:
+    """Return `fit` with its outdated and recent moments pooled, or with the change confirmed."""
+    assert fit.outdated is not None
+    pool = pool_at_set_point if fit.has_block_means else pool_moments
+    earlier, pooled, gain_std = pool(fit.outdated, fit.recent, fit.limits.noise, fit.model.feedthrough)
+    fit = replace(fit, gain_std=gain_std)
+    if pooled is None:
+        fit = replace(fit, outdated=earlier)
+        return replace(fit, moments=_combine_with_outdated(fit), is_changed=True, reviewed_count=0)
+    if fit.recent.count >= MAX_UNDECIDED_WINDOWS:
+        return replace(fit, recent=pooled, moments=pooled, outdated=None)
+    return replace(fit, moments=pooled)
+
+
+def _combine_with_outdated(fit: OnlineFit) -> OnlineMoments:
+    """Return the recent moments, with the outdated ones as a weak prior."""
+    recent = combine_moments(fit.recent, *fit.limits.noise)
+    if fit.outdated is None or fit.outdated_root is None:
+        return recent
+    weight = _compute_outdated_weight(fit, fit.outdated, fit.outdated_root, recent)
+    return combine_moments(fit.recent, *fit.limits.noise, weight**0.5 * fit.outdated.factor)
 
 
 def _compute_outdated_weight(fit: OnlineFit, outdated: OnlineMoments, root: Array, recent: OnlineMoments) -> float:

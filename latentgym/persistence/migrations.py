@@ -72,6 +72,8 @@ def _migrate_from_version_3(record: Record) -> Record:
             fields |= {"unidentified_inputs": (), "checks": ModelChecks(change_sample=fields.pop("change_sample"))}
         case "SavedEstimator":
             fields["learned"] = _copy_tests_to_checks(fields["learned"])
+        case "OnlineFit":
+            fields |= {"has_block_means": False, "gain_std": None}
         case "SavedController":
             fields = _convert_controller(fields)
         case "FitDiagnostics":

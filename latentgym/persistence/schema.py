@@ -86,7 +86,7 @@ SCHEMA = {
     "OnlineFit": RecordType(
         OnlineFit,
         "limits recent moments model outdated outdated_root is_changed updated_count reviewed_count "
-        "stage stage_count challengers",
+        "stage stage_count challengers has_block_means gain_std",
     ),
     "OnlineLimits": RecordType(OnlineLimits, "min_order max_order may_shift has_feedback resolution ridge"),
     "OnlineMoments": RecordType(OnlineMoments, "factor count lags p m redundancy lag_state"),

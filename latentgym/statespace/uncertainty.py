@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from latentgym.core.validation import Array, Indices
 from latentgym.statespace.checks import ModelChecks
@@ -88,6 +89,18 @@ def make_exact_uncertainty(model: InnovationModel) -> ModelUncertainty:
     """Return the uncertainty of a model without errors."""
     n, (m, p) = model.core.order, model.core.D.shape
     return ModelUncertainty(np.zeros((n + m, 1)), np.zeros((1 + n + p + m, 1)), np.zeros((1, 1)))
+
+
+def add_gain_errors(model: InnovationModel, uncertainty: ModelUncertainty, relative_std: Array) -> ModelUncertainty:
+    """Return `uncertainty` with an independent factor on the effect of each tap, of deviation `relative_std` (p,)."""
+    core = model.core
+    columns = np.eye(len(uncertainty.right), len(relative_std), -1 - core.order)
+    return replace(
+        uncertainty,
+        left=np.hstack([uncertainty.left, np.vstack([core.B, core.D])]),
+        right=np.hstack([uncertainty.right, columns]),
+        root=block_diag(uncertainty.root, np.diag(relative_std)),
+    )
 
 
 def list_gaussian_components(

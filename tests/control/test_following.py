@@ -75,6 +75,19 @@ def test_a_gain_change_is_learned_at_a_constant_set_point(lag_estimator):
     assert compute_gain(controller.model).item() == pytest.approx(6, rel=0.1)
 
 
+def test_a_fall_of_the_gain_is_not_taken_for_a_load(lag_estimator):
+    controller = lg.LQG(lag_estimator, setpoint=21.0)
+    run_lag(controller, [2.0] * 300 + [1.0] * 3000)
+    assert compute_gain(controller.model).item() == pytest.approx(1, rel=0.1)
+
+
+def test_the_interval_holds_a_gain_that_drifts(lag_estimator):
+    controller = lg.LQG(lag_estimator, setpoint=21.0)
+    run_lag(controller, np.linspace(2.0, 1.55, 4000))
+    gain = controller.tracker.to_estimator().compute_dc_gain()
+    assert abs(gain.mean.item() - 1.55) < 1.96 * gain.std.item() < gain.mean.item()
+
+
 def test_load_steps_leave_the_gain_as_it_is(lag_estimator):
     controller = lg.LQG(lag_estimator, setpoint=21.0)
     run_lag(controller, [2.0] * 2000, loads=np.repeat([0.0, 0.3, -0.2, 0.4, 0.1], 400))

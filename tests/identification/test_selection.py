@@ -198,3 +198,9 @@ def test_slow_noise_free_paths_get_their_exact_gains(seed):
     denominators = [np.poly(poles) for poles in ([0.967, 0.95], [0.98, 0.96], [0.979, 0.948])]
     y = sum(lfilter([0, a.sum()], a, signal) for a, signal in zip(denominators, u.T, strict=True))
     np.testing.assert_allclose(lg.LearnedKalman().fit(lg.Trajectory(u, y)).compute_dc_gain().mean, 1, rtol=1e-3)
+
+
+def test_a_transient_that_outlasts_the_record_is_not_an_operating_point():
+    """The distillation column starts away from zero, and its slowest modes take 100,000 samples to decay."""
+    models = [lg.LearnedKalman().fit(lg.collect("bdt1", 4000, seed)).model_ for seed in range(8)]
+    assert sum(model.u_offset.any() for model in models) <= 3  # the test for a stationary record takes 7 for offsets
