@@ -23,6 +23,7 @@ from latentgym.identification.state_space.subspace import compute_encoder
 from latentgym.statespace.model import InnovationModel
 
 SETTLING_TIME_CONSTANTS = 5  # after which a transient has ended
+MIN_TRANSIENT_DEVIATIONS = 3.0  # a drifting disturbance seldom starts so far from its mean
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,9 +90,10 @@ def _may_take_transient_for_offset(data: PreparedData, fit: Fit) -> bool:
     dataset, p = data.dataset, data.dataset.p
     if data.constraints.intercept is not None or fit.model.origin is not None or not dataset.spans_zero[:p].all():
         return False
-    starts_beyond_zero = np.linalg.norm(dataset.y[0]) > np.linalg.norm(dataset.origin[p:])
+    first_distance = np.abs(dataset.y[0]).max()  # in standard deviations from the mean
+    starts_far_away = first_distance > max(np.abs(dataset.origin[p:]).max(), MIN_TRANSIENT_DEVIATIONS)
     has_lasting_mode = compute_spectral_radius(fit.model.A) > 1 - SETTLING_TIME_CONSTANTS / len(dataset)
-    return bool(starts_beyond_zero and has_lasting_mode)
+    return bool(starts_far_away and has_lasting_mode)
 
 
 def _is_significantly_better(with_offset: Assessment, without_offset: Assessment) -> bool:

@@ -71,7 +71,8 @@ def _select_columns(moments: OnlineMoments, feedthrough: Mask, resolution: Array
     slow_start = len(moments.lagged.factor)
     current_inputs = slow_start - width + np.flatnonzero(feedthrough)
     outputs = np.arange(slow_start - moments.m, slow_start)
-    return np.r_[: 1 + lags * width, slow_start : len(moments.factor), current_inputs, outputs]
+    past = np.arange(1 + lags * width)
+    return np.concatenate([past, np.arange(slow_start, len(moments.factor)), current_inputs, outputs])
 
 
 def _compute_residual_root(moments: OnlineMoments, columns: Indices) -> Array:
