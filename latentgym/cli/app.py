@@ -65,8 +65,11 @@ def _is_file(target: str) -> bool:
 
 
 @app.command()
+@o.expand_option_groups
 def compare(
     context: Context,
+    reading: dict[str, Any],
+    settings: dict[str, Any],
     targets: Annotated[
         list[str] | None, Argument(help="Env names (random by default), or the log files of one experiment.")
     ] = None,
@@ -79,26 +82,6 @@ def compare(
     env_settings: o.EnvSettings = None,
     jobs: o.Jobs = None,
     cache: o.Cache = None,
-    order: o.Order = None,
-    history: o.History = None,
-    horizon: o.Horizon = None,
-    hidden: o.Hidden = None,
-    feedthrough: o.Feedthrough = None,
-    feedthrough_inputs: o.FeedthroughInputs = None,
-    intercept: o.Intercept = None,
-    polish: o.Polish = None,
-    remove_spikes: o.RemoveSpikes = None,
-    method: o.Method = None,
-    delays: o.Delays = None,
-    gain_signs: o.GainSigns = None,
-    inputs: o.Inputs = None,
-    outputs: o.Outputs = None,
-    time: o.Time = None,
-    no_time: o.NoTime = False,
-    dt: o.Dt = None,
-    decimal: o.Decimal = None,
-    resample: o.Resample = False,
-    sheet: o.Sheet = None,
     holdout: o.Holdout = None,
     json: o.Json = None,
     csv: o.Csv = None,
@@ -111,7 +94,7 @@ def compare(
     check_targets([json, csv, plot, report], files)
     if files:
         o.refuse_options(context, ["env_settings"], "this applies to an env, not to logged data.")
-        subject: Any = lg.read(targets, **o.get_read_arguments(context))
+        subject: Any = lg.read(targets, **reading)
     else:
         o.refuse_options(context, o.READ_OPTIONS, f"these apply to a log, and there is no file {targets[0]}.")
         subject = _make_envs(targets, env_settings)
@@ -119,7 +102,7 @@ def compare(
     with show_progress("Comparing") as progress:
         result = lg.compare(
             subject, o.split_names(*estimators or []), lengths, seeds, excitation, feedback=feedback,
-            settings=o.get_fit_settings(context), holdout=holdout, jobs=jobs, cache=cache, progress=progress,
+            settings=settings, holdout=holdout, jobs=jobs, cache=cache, progress=progress,
             episodes=episodes,
         )  # fmt: skip
     show(result, json, csv, plot, report)
@@ -156,38 +139,20 @@ def collect(
 
 
 @app.command()
+@o.expand_option_groups
 def fit(
-    context: Context,
+    reading: dict[str, Any],
+    settings: dict[str, Any],
     files: Annotated[list[Path], Argument(help="Log files; each is one run.")],
     out: Annotated[Path | None, Option("--out", "--output", "-o", help="The .npz file for the model.")] = None,
     estimator: Annotated[str, Option("--estimator", "-e", help="See `latentgym list`.")] = "learned-kalman",
-    feedthrough: o.Feedthrough = None,
-    feedthrough_inputs: o.FeedthroughInputs = None,
-    intercept: o.Intercept = None,
-    polish: o.Polish = None,
-    remove_spikes: o.RemoveSpikes = None,
-    method: o.Method = None,
-    delays: o.Delays = None,
-    gain_signs: o.GainSigns = None,
-    order: o.Order = None,
-    history: o.History = None,
-    horizon: o.Horizon = None,
-    hidden: o.Hidden = None,
-    inputs: o.Inputs = None,
-    outputs: o.Outputs = None,
-    time: o.Time = None,
-    no_time: o.NoTime = False,
-    dt: o.Dt = None,
-    decimal: o.Decimal = None,
-    resample: o.Resample = False,
-    sheet: o.Sheet = None,
     holdout: o.Holdout = None,
     report: o.Report = None,
 ) -> None:
     """Learn a filter from logs: score it on their tail, then fit it again on everything."""
     check_targets([out, report], files)
-    runs = lg.read(files, **o.get_read_arguments(context))
-    specs = as_estimator_specs(estimator, o.get_fit_settings(context))
+    runs = lg.read(files, **reading)
+    specs = as_estimator_specs(estimator, settings)
     scores, final = compare_on_log(runs, specs, holdout), specs[0].fit(runs, None)[0]
     if scores.log_scores:
         add_scores_to_verdict(scores.log_scores, specs[0].label, final)
@@ -200,8 +165,9 @@ def fit(
 
 
 @app.command()
+@o.expand_option_groups
 def predict(
-    context: Context,
+    reading: dict[str, Any],
     model: Annotated[Path, Argument(help="A file from `latentgym fit`.")],
     file: Annotated[Path, Argument(help="A log with the model's columns.")],
     out: Annotated[Path, Option("--out", "--output", "-o", help="The CSV file to write.")] = o.STDOUT,
@@ -209,18 +175,10 @@ def predict(
     monitor: Annotated[
         bool, Option("--monitor", help="Report changes of the plant, and add the column `alarm`.")
     ] = False,
-    inputs: o.Inputs = None,
-    outputs: o.Outputs = None,
-    time: o.Time = None,
-    no_time: o.NoTime = False,
-    dt: o.Dt = None,
-    decimal: o.Decimal = None,
-    resample: o.Resample = False,
-    sheet: o.Sheet = None,
 ) -> None:
     """Write one-step predictions and predicted states for a log."""
     check_targets([out], [model, file])
-    estimator, (run,) = load_with_log(model, [file], **o.get_read_arguments(context), allow_absent_outputs=True)
+    estimator, (run,) = load_with_log(model, [file], **reading, allow_absent_outputs=True)
     table = (tabulate_smoothed if smooth else tabulate_predictions)(estimator, run)
     if monitor:
         is_alarmed, lines = monitor_log(estimator, run)
@@ -233,19 +191,12 @@ def predict(
 
 
 @app.command()
+@o.expand_option_groups
 def validate(
-    context: Context,
+    reading: dict[str, Any],
     model: Annotated[Path, Argument(help="A file from `latentgym fit`.")],
     files: Annotated[list[Path], Argument(help="Logs with the model's columns; each is one run.")],
     horizons: Annotated[str, Option(help="Prediction horizons in samples, with commas between.")] = "1,10",
-    inputs: o.Inputs = None,
-    outputs: o.Outputs = None,
-    time: o.Time = None,
-    no_time: o.NoTime = False,
-    dt: o.Dt = None,
-    decimal: o.Decimal = None,
-    resample: o.Resample = False,
-    sheet: o.Sheet = None,
     json: o.Json = None,
     csv: o.Csv = None,
     plot: o.Plot = None,
@@ -253,7 +204,7 @@ def validate(
 ) -> None:
     """Score a saved model on new logs, without refitting it."""
     check_targets([json, csv, plot, report], [model, *files])
-    estimator, runs = load_with_log(model, files, **o.get_read_arguments(context))
+    estimator, runs = load_with_log(model, files, **reading)
     show(lg.validate_estimator(estimator, runs, o.parse_counts(horizons, "--horizons")), json, csv, plot, report)
 
 

@@ -1,52 +1,23 @@
 """The options that commands share, and their conversion to Python arguments."""
 
 import csv
+import functools
+import inspect
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Context, Option
 
-_LOG, _OUT, _SIZES = "Reading a log", "Output", "Sizes (chosen from the data if left out)"
+type Command = Callable[..., None]
 
-Inputs = Annotated[str | None, Option(help="Input columns, by name or 0-based position: Q1,Q2.", rich_help_panel=_LOG)]
-Outputs = Annotated[str | None, Option(help="Output columns.", rich_help_panel=_LOG)]
-Time = Annotated[str | None, Option(help="The time column; found if left out.", rich_help_panel=_LOG)]
-NoTime = Annotated[bool, Option("--no-time", help="Take the rows as evenly spaced.", rich_help_panel=_LOG)]
-Dt = Annotated[float | None, Option(help="The sample time in seconds.", rich_help_panel=_LOG)]
-Decimal = Annotated[str | None, Option(help="The decimal mark, if the file leaves it unclear.", rich_help_panel=_LOG)]
-Resample = Annotated[bool, Option("--resample", help="Put uneven data on one grid of --dt.", rich_help_panel=_LOG)]
-Sheet = Annotated[str | None, Option(help="A workbook's sheet.", rich_help_panel=_LOG)]
-Holdout = Annotated[
-    float | None, Option(help="The share of a log that is scored.", show_default="1/3", rich_help_panel=_LOG)
-]
+_log_option = functools.partial(Option, rich_help_panel="Reading a log (inferred if left out)")
+_size_option = functools.partial(Option, rich_help_panel="Sizes (chosen from the data if left out)")
+_fit_option = functools.partial(Option, rich_help_panel="Fitting (decided from the data if left out)")
+_OUT = "Output"
 
-Order = Annotated[int | None, Option(help="States of learned-kalman and ho-kalman.", rich_help_panel=_SIZES)]
-History = Annotated[int | None, Option(help="Past samples in the regression.", rich_help_panel=_SIZES)]
-Horizon = Annotated[int | None, Option(help="Future outputs of two-layer-ar.", rich_help_panel=_SIZES)]
-Hidden = Annotated[int | None, Option(help="Hidden units of two-layer-ar.", rich_help_panel=_SIZES)]
-
-_FIT = "Fitting (decided from the data if left out)"
-Feedthrough = Annotated[
-    bool | None, Option(help="Whether outputs may depend on the same row's inputs.", rich_help_panel=_FIT)
-]
-FeedthroughInputs = Annotated[str | None, Option(help="The only inputs with feedthrough: Q1,Q2.", rich_help_panel=_FIT)]
-Intercept = Annotated[bool | None, Option(help="Fit an operating point, or take it as zero.", rich_help_panel=_FIT)]
-Polish = Annotated[bool | None, Option(help="Refine the regression's model (default).", rich_help_panel=_FIT)]
-Method = Annotated[
-    str | None, Option(help="state-space, box-jenkins or arx; by default all three compete.", rich_help_panel=_FIT)
-]
-Delays = Annotated[
-    str | None,
-    Option(help='Dead times in samples: "1,3;7,?" has a row per output, and ? where unknown.', rich_help_panel=_FIT),
-]
-GainSigns = Annotated[
-    str | None,
-    Option(help='Signs of the gains, laid out like --delays: "+,-;0,?". 0 is no path.', rich_help_panel=_FIT),
-]
-RemoveSpikes = Annotated[bool | None, Option(help="Treat outliers as missing (default).", rich_help_panel=_FIT)]
-
+Holdout = Annotated[float | None, Option(help="The share of a log that is scored.", show_default="1/3")]
 Json = Annotated[Path | None, Option("--json", help="Write JSON; with no path, print it.", rich_help_panel=_OUT)]
 Csv = Annotated[Path | None, Option("--csv", help="Write the table; with no path, print it.", rich_help_panel=_OUT)]
 Plot = Annotated[Path | None, Option(help="Write a figure (.png, .svg or .pdf).", rich_help_panel=_OUT)]
@@ -68,7 +39,6 @@ Jobs = Annotated[int | None, Option(help="Worker processes.")]
 Cache = Annotated[Path | None, Option(help="A directory from which an interrupted run resumes.")]
 
 STDOUT = Path("-")
-READ_OPTIONS = ("inputs", "outputs", "time", "no_time", "dt", "decimal", "resample", "sheet")
 
 
 def split_names(*texts: str | None) -> list[str] | None:
@@ -77,25 +47,76 @@ def split_names(*texts: str | None) -> list[str] | None:
     return [cell for cell in cells if cell] or None
 
 
-def get_read_arguments(context: Context) -> dict[str, Any]:
-    """Return the arguments of `lg.read` that the command was given."""
-    given = context.params
-    if given["no_time"] and given["time"]:
+def collect_reading(
+    inputs: Annotated[str | None, _log_option(help="Input columns, by name or 0-based position: Q1,Q2.")] = None,
+    outputs: Annotated[str | None, _log_option(help="Output columns.")] = None,
+    time: Annotated[str | None, _log_option(help="The time column.")] = None,
+    no_time: Annotated[bool, _log_option("--no-time", help="Take the rows as evenly spaced.")] = False,
+    time_unit: Annotated[str | None, _log_option(help="Of the time column: ns, us, ms, s, min, h or d.")] = None,
+    time_format: Annotated[str | None, _log_option(help="Of timestamps, such as '%d.%m.%Y %H:%M:%S'.")] = None,
+    timezone: Annotated[str | None, _log_option(help="Of local timestamps, such as Europe/Berlin.")] = None,
+    dt: Annotated[float | None, _log_option(help="The sample time in seconds.")] = None,
+    resample: Annotated[bool, _log_option("--resample", help="Put uneven data on one grid of --dt.")] = False,
+    header_row: Annotated[int | None, _log_option(help="The row with the names, from 1; 0 for none.")] = None,
+    delimiter: Annotated[str | None, _log_option(help="One character, tab or space.")] = None,
+    decimal: Annotated[str | None, _log_option(help="The decimal mark.")] = None,
+    encoding: Annotated[str | None, _log_option(help="Of a text file, such as shift_jis.")] = None,
+    sheet: Annotated[str | None, _log_option(help="A workbook's sheet.")] = None,
+) -> dict[str, Any]:
+    """Return the arguments of `lg.read`."""
+    arguments = locals()
+    if arguments.pop("no_time") and time:
         raise ValueError("Give --time or --no-time, not both.")
-    arguments = {name: given[name] for name in READ_OPTIONS if name != "no_time"}
-    arguments |= {name: split_names(given[name]) for name in ("inputs", "outputs")}
-    return arguments | {"time": False} if given["no_time"] else arguments
+    return arguments | {"inputs": split_names(inputs), "outputs": split_names(outputs), "time": not no_time and time}
 
 
-def get_fit_settings(context: Context) -> dict[str, Any]:
+def collect_settings(
+    order: Annotated[int | None, _size_option(help="States of learned-kalman and ho-kalman.")] = None,
+    history: Annotated[int | None, _size_option(help="Past samples in the regression.")] = None,
+    horizon: Annotated[int | None, _size_option(help="Future outputs of two-layer-ar.")] = None,
+    hidden: Annotated[int | None, _size_option(help="Hidden units of two-layer-ar.")] = None,
+    feedthrough: Annotated[bool | None, _fit_option(help="Whether outputs may depend on their row's inputs.")] = None,
+    feedthrough_inputs: Annotated[str | None, _fit_option(help="The only inputs with feedthrough: Q1,Q2.")] = None,
+    intercept: Annotated[bool | None, _fit_option(help="Fit an operating point, or take it as zero.")] = None,
+    polish: Annotated[bool | None, _fit_option(help="Refine the regression's model (default).")] = None,
+    remove_spikes: Annotated[bool | None, _fit_option(help="Treat outliers as missing (default).")] = None,
+    method: Annotated[str | None, _fit_option(help="state-space, box-jenkins or arx; by default all compete.")] = None,
+    delays: Annotated[
+        str | None, _fit_option(help='Dead times in samples: "1,3;7,?" has a row per output, and ? where unknown.')
+    ] = None,
+    gain_signs: Annotated[
+        str | None, _fit_option(help='Signs of the gains, laid out like --delays: "+,-;0,?". 0 is no path.')
+    ] = None,
+) -> dict[str, Any]:
     """Return the estimator's arguments; None leaves one at its default."""
-    given = context.params
-    if given["feedthrough"] is not None and given["feedthrough_inputs"] is not None:
+    arguments = locals()
+    if arguments.pop("feedthrough_inputs") is not None and feedthrough is not None:
         raise ValueError("Give --feedthrough or --feedthrough-inputs, not both.")
-    names = ("order", "history", "horizon", "hidden", "intercept", "polish", "remove_spikes", "method")
-    feedthrough = split_names(given["feedthrough_inputs"]) or given["feedthrough"]
-    tables = {name: parse_pair_table(given[name], name) for name in ("delays", "gain_signs")}
-    return {name: given[name] for name in names} | tables | {"feedthrough": feedthrough}
+    tables = {name: parse_pair_table(arguments[name], name) for name in ("delays", "gain_signs")}
+    return arguments | tables | {"feedthrough": split_names(feedthrough_inputs) or feedthrough}
+
+
+OPTION_GROUPS: dict[str, Callable[..., dict[str, Any]]] = {"reading": collect_reading, "settings": collect_settings}
+READ_OPTIONS = tuple(inspect.signature(collect_reading).parameters)
+
+
+def expand_option_groups(command: Command) -> Command:
+    """Return `command` with the options of a group in place of each parameter that `OPTION_GROUPS` names."""
+    signature = inspect.signature(command)
+    groups = {
+        name: inspect.signature(collect) for name, collect in OPTION_GROUPS.items() if name in signature.parameters
+    }
+
+    @functools.wraps(command)
+    def run_command(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = OPTION_GROUPS[name](*[given.pop(option) for option in group.parameters])
+        command(**given)
+
+    parameters = [parameter for name, parameter in signature.parameters.items() if name not in groups]
+    parameters += [parameter for group in groups.values() for parameter in group.parameters.values()]
+    vars(run_command)["__signature__"] = signature.replace(parameters=parameters)
+    return run_command
 
 
 def parse_pair_table(text: str | None, name: str) -> list[Any] | None:

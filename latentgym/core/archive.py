@@ -4,6 +4,7 @@
 """
 
 import json
+import math
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -79,6 +80,14 @@ def open_arrays(path: PathLike) -> Iterator[Mapping[str, Any]]:
                 "If it is genuine, save it without compression, or split it into runs."
             )
         yield bundle
+
+
+def count_values(arrays: Any, name: str) -> int:
+    """Return the size of an array from `open_arrays`, without unpacking it."""
+    with arrays.zip.open(f"{name}.npy") as file:
+        is_version_1 = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
+        return math.prod(read_header(file)[0])
 
 
 @contextmanager

@@ -32,6 +32,15 @@ def validate_input_path(path: PathLike) -> Path:
 
 
 @contextmanager
+def report_unreadable(path: PathLike, kind: str) -> Iterator[None]:
+    """Convert any failure to parse `path` as a file of that `kind` into a ValueError."""
+    try:
+        yield
+    except Exception as error:  # each library has its own errors for a damaged file
+        raise ValueError(f"Cannot read {path} as a {kind} file: {error}") from None
+
+
+@contextmanager
 def write_atomically(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` on success, and is deleted on any failure."""
     target = validate_output_path(path)

@@ -9,9 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from latentgym.core.limits import MAX_VALUES
+
 Array = NDArray[Any]  # always float64; NumPy's stubs lose that through linear algebra
 Mask = NDArray[np.bool_]
 Indices = NDArray[np.int64]
+
+
+def require_value_count(count: int, source: str) -> None:
+    """Raise ValueError if `source`, with `count` values, is past the limit."""
+    if count > MAX_VALUES:
+        raise ValueError(f"{source} is past the limit of {MAX_VALUES:,} values (rows x channels).")
 
 
 def as_floats(value: Any, name: str, *, missing_ok: bool = False) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from latentgym.core.archive import Record, write_archive
 from latentgym.core.files import PathLike
 from latentgym.core.limits import MAX_CHANNELS
-from latentgym.core.validation import Array, as_choice, as_optional_flag, as_positive, as_signal
+from latentgym.core.validation import Array, as_choice, as_optional_flag, as_positive, as_signal, require_value_count
 from latentgym.data.channels import as_channel_names, reorder_channels
 from latentgym.data.time_units import TIME_UNITS
 
@@ -47,6 +48,7 @@ class Trajectory:
         strictly_proper: bool = False,
         time_unit: str = "s",
     ) -> None:
+        require_value_count(sum(prod(getattr(each, "shape", (0,))) for each in (u, y)), "The trajectory")
         outputs = as_signal(y, "y")
         inputs = np.zeros((len(outputs), 0)) if u is None else as_signal(u, "u")
         states = None if x is None else as_signal(x, "x")

@@ -12,6 +12,7 @@ from latentgym.data.trajectory import Trajectory
 from latentgym.estimators.adaptive_tracker import AdaptiveTracker
 from latentgym.estimators.analysis import ModelEstimator
 from latentgym.estimators.base import Estimator
+from latentgym.io.options import ReadOptions
 from latentgym.io.reader import read_runs
 from latentgym.io.writing import make_signal_frame
 from latentgym.statespace.smoothing import smooth_outputs
@@ -30,7 +31,7 @@ def load_with_log(
     allow_absent_outputs = allow_absent_outputs and model is not None and outputs is None
     if model is not None:
         inputs, outputs = inputs or model.input_names, outputs or model.output_names
-    runs = read_runs(logs, inputs, outputs, **reading, allow_absent_outputs=allow_absent_outputs)
+    runs = read_runs(logs, ReadOptions(inputs, outputs, **reading, allow_absent_outputs=allow_absent_outputs))
     if model is not None:
         model.check_sample_time(runs[0].dt)
     return estimator, runs

@@ -2,201 +2,208 @@
 
 import csv
 import functools
+import itertools
+import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from latentgym.data.channels import normalize_name
-from latentgym.io.table import LOGICAL, MISSING, make_position_names, split_unit
+from latentgym.io.options import WHITESPACE, ReadOptions
+from latentgym.io.table import LOGICAL, MISSING, make_position_names, simplify_name
+from latentgym.io.time_names import QUANTITY, STAMP
 
-WHITESPACE = r"\s+"
+type Row = list[str]
+
+BODY_ROWS = 30  # the last rows of the first lines, which show each column's type
 _NUMBER = re.compile(r"[+\u2212-]?(?:\d+(?:[.,'\u00a0\u202f ]\d{3})*(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?")
-_COMMENT = re.compile(r"^(?:#(?!N/A|[A-Z/0]+[!?])|%)+")  # but not a spreadsheet's error, such as #DIV/0!
-_CLOCK = r"\d{1,3}:\d\d(?::\d\d)?(?:[.,]\d+)?(?: ?[AaPp][Mm])?"
-_DATE = r"(?:\d{1,4}[-/. ](?:\d{1,2}|[A-Za-z]{3,9})[-/. ]\d{1,4}|[A-Za-z]{3,9}[-/. ]\d{1,2},?[-/. ]\d{4})"
-_OFFSET = r"(?: ?(?:Z|UTC|GMT))?(?: ?[+-]\d\d(?::?\d\d)?)?"
+_CELL_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]|=.+")  # a spreadsheet's error, or its formula
+_COMMENT = re.compile(rf"^(?!{_CELL_ERROR.pattern})(?:#+|%+\s)")
 _REMARK = re.compile(r"(?i)(?:comment|note|remark|annotation|event|marker)s?|")
-STAMP = re.compile(rf"{_DATE}(?:,?[T ]+{_CLOCK}{_OFFSET})?|(?:\d+ days?,? )?{_CLOCK}")
+_UNIT = re.compile(
+    r"[(\[].*[)\]]|.*[°%/²³µΩ^].*|-+|[kmuM]?(?:[smgVAWNKCJ]|Pa|Hz)|(?i:(?:deg|sec|volt|amp).*|min|h|bar|rpm|rad|psi)|"
+)
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
+    """`preamble` has the lines before the first sample, and `metadata` the rows of it below the header."""
+
     delimiter: str
-    preamble: list[str]  # the lines before the first sample
+    preamble: list[str]
     names: list[str]
-    units: list[str]
+    metadata: list[Row]
     decimal: str | None
 
-    @property
-    def skipped(self) -> int:
-        return len(self.preamble)
+
+def find_layout(lines: list[str], source: str, options: ReadOptions, delimiter: str | None) -> Layout:
+    """Return the layout of a table that starts with `lines`, as far as `options` leave it open."""
+    delimiter = delimiter or _choose_delimiter(lines)
+    rows = [split_line(_COMMENT.sub("", line), delimiter) for line in lines]
+    body = [row for row in rows[options.header_row or 0 :] if any(map(_is_value, row))]
+    body = body[len(body) // 2 :][-BODY_ROWS:]
+    types = _find_column_types(body)
+    if not types:
+        raise ValueError(f"{source} holds no rows of numbers.")
+    width = Counter(map(len, body)).most_common(1)[0][0]
+    samples = [[] if _COMMENT.match(line) else row for row, line in zip(rows, lines, strict=True)]
+    if delimiter == WHITESPACE:
+        rows = [_join_units(row, line, width) for row, line in zip(rows, lines, strict=True)]
+
+    header_row = options.header_row
+    if header_row is None:
+        first = _find_first_sample(samples, body, types, 0)
+        max_width = width if delimiter == WHITESPACE else math.inf  # a title may have any number of words
+        header_row = _find_header_row(rows[: first + 1], types, max_width, options.expected_names)
+    first = _find_first_sample(samples, body, types, header_row)
+    decimal = options.decimal or _choose_decimal(samples[first:], delimiter)
+    if not header_row:
+        return Layout(delimiter, lines[:first], make_position_names(width), [], decimal)
+    names = _read_names(rows[header_row - 1], body, max(types), f"{source}, row {header_row}")
+    return Layout(delimiter, lines[:first], names, rows[header_row:first], decimal)
 
 
-@functools.lru_cache(maxsize=4096)  # each cell is asked about several times
-def _is_value(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell) or STAMP.fullmatch(cell) or cell.lower() in LOGICAL)
-
-
-def _is_word(cell: str) -> bool:
-    return cell.lower() not in MISSING and not _is_value(cell)
-
-
-def split(line: str, delimiter: str) -> list[str]:
+def split_line(line: str, delimiter: str) -> Row:
+    """Return the cells of `line`, without their quotes and padding."""
     if delimiter == WHITESPACE:
         return [cell.strip('"') for cell in re.findall(r'"[^"]*"|\S+', line)] if '"' in line else line.split()
     return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
 
 
-def _count_filled_cells(row: Sequence[str]) -> int:
-    """The length of a row without its trailing empty cells."""
-    return max((position + 1 for position, cell in enumerate(row) if cell), default=0)
+@functools.lru_cache(maxsize=4096)  # each cell is asked about several times
+def classify_cell(cell: str) -> str:
+    """Return "number", "stamp", "missing" or "text"."""
+    if _NUMBER.fullmatch(cell) or cell.lower() in LOGICAL or QUANTITY.fullmatch(cell):
+        return "number"
+    if cell.lower() in MISSING or _CELL_ERROR.fullmatch(cell):
+        return "missing"
+    return "stamp" if STAMP.fullmatch(cell) else "text"
+
+
+def _is_value(cell: str) -> bool:
+    return classify_cell(cell) in ("number", "stamp")
 
 
 def _choose_delimiter(lines: list[str]) -> str:
-    """The one that leaves the fewest digits stuck in text, then the most even rows, on the last lines."""
+    """Return the one that leaves the fewest digits in text, and then the most even rows, on the last lines."""
     tail = [line for line in lines if re.search(r"\d", line)]
     rows_of_numbers = [line for line in tail if re.match(r"\W*\d", line)] or tail
     tail = tail[len(tail) // 2 :][-10:]
+    digit_count = sum(map(str.isdigit, "".join(tail)))
 
     @functools.cache
     def score_delimiter(delimiter: str) -> tuple[float, bool, int]:
-        rows = [split(line, delimiter) for line in tail]
-        cells = [cell for row in rows for cell in row]
-        in_values = sum(map(str.isdigit, "".join(filter(_is_value, cells))))
-        # Where tabs only pad columns, their number varies while that of the values does not.
-        even = len(lines)
-        if delimiter in ("\t", WHITESPACE):
-            even = max(Counter(len(split(line, delimiter)) for line in rows_of_numbers).values())
-        return round(in_values / sum(map(str.isdigit, "".join(tail))), 1), len(cells) > len(rows), even
+        cells = [cell for line in tail for cell in split_line(line, delimiter)]
+        value_digit_count = sum(map(str.isdigit, "".join(filter(_is_value, cells))))
+        even_row_count = len(lines)
+        if delimiter in ("\t", WHITESPACE):  # where tabs only pad columns, their number varies
+            widths = Counter(len(split_line(line, delimiter)) for line in rows_of_numbers)
+            even_row_count = max(widths.values(), default=0)
+        return round(value_digit_count / max(digit_count, 1), 1), len(cells) > len(tail), even_row_count
 
     # Ties go to the first: "1,5<tab>2,5" is two numbers, and so is "1,5".
     best = max([each for each in ";\t|," if each in "".join(tail)] + [WHITESPACE], key=score_delimiter)
-    if best == "," and score_delimiter(WHITESPACE)[0] == 1 and not score_delimiter(WHITESPACE)[1]:
-        heading = next((line for line in reversed(lines) if re.search(r"[^\W\deE]{1}", line)), None)
-        if heading is not None and "," not in heading:
+    if best == "," and score_delimiter(WHITESPACE)[:2] == (1, False):
+        heading = next((line for line in reversed(lines) if re.search(r"[^\W\deE]", line)), ",")
+        if "," not in heading:
             return ";"  # one name above "1,5": a single column with decimal commas
     return best
 
 
-def _choose_decimal_mark(cells: list[str], delimiter: str) -> str | None:
-    if not any("," in cell and _NUMBER.fullmatch(cell) for cell in cells):
+def _choose_decimal(rows: list[Row], delimiter: str) -> str | None:
+    """Return the decimal mark, or None if only numbers such as 1,234 show it."""
+    numbers = [
+        cell.rstrip("abcdefghijklmnopqrstuvwxyzµ ") for row in rows for cell in row if "," in cell or "." in cell
+    ]
+    if not any("," in cell and _NUMBER.fullmatch(cell) for cell in numbers):
         return "."
-    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
     votes: Counter[str] = Counter()
-    for number in numbers:
-        mark = re.search(r"([.,])[^.,]*$", number)
-        if mark and not re.fullmatch(r"[+\u2212-]?[1-9]\d{0,2}[.,]\d{3}", number):  # "1,234" says nothing
-            repeated = number.count(mark[1]) > 1
-            votes[{".": ",", ",": "."}[mark[1]] if repeated else mark[1]] += 1
+    for number in filter(_NUMBER.fullmatch, numbers):
+        if not re.fullmatch(r"[+\u2212-]?[1-9]\d{0,2}[.,]\d{3}", number):
+            last, other = (",", ".") if number.rfind(",") > number.rfind(".") else (".", ",")
+            votes[other if number.count(last) > 1 else last] += 1
     if votes:
         return votes.most_common(1)[0][0]
     return "," if delimiter == ";" else None
 
 
-def find_layout(lines: list[str], expected: Sequence[str], source: str, delimiter: str | None = None) -> Layout:
-    """`expected` holds the column names that the caller will ask for; they help to find the header."""
-    if not any(re.search(r"\d", line) for line in lines):
-        raise ValueError(f"{source} holds no rows of numbers.")
-    delimiter = delimiter or _choose_delimiter(lines)
-    rows = [split(_COMMENT.sub("", line), delimiter) for line in lines]
-    body = [row for row in rows if any(map(_is_value, row))]
-    if not body:
-        raise ValueError(f"{source} holds no rows of numbers.")
-    body = body[len(body) // 2 :][-30:]
-    width = Counter(map(len, body)).most_common(1)[0][0]
-    numeric = [
-        column
-        for column in range(width)
-        if sum(_is_value(row[column]) - _is_word(row[column]) for row in body if column < len(row)) > 0
+def _find_column_types(body: list[Row]) -> dict[int, str]:
+    """Return "number" or "stamp" for each column that mostly holds those, and "missing" for empty first ones."""
+    types = {}
+    for position in range(max(map(len, body), default=0)):
+        kinds = Counter(classify_cell(row[position]) for row in body if position < len(row))
+        kind = max(("number", "stamp", "text"), key=lambda each: kinds[each])
+        if kinds[kind] and kind != "text":
+            types[position] = kind
+        elif not any(row[position] for row in body if position < len(row)) and set(types.values()) <= {"missing"}:
+            types[position] = "missing"
+    return types
+
+
+def _compare_types(row: Row, types: dict[int, str]) -> list[bool | None]:
+    """Return, for each typed column, whether the row's cell has its type; None if the cell is missing."""
+    kinds = {position: classify_cell(row[position]) if position < len(row) else "missing" for position in types}
+    return [
+        None if kind == "missing" else kind == types[position] or (types[position] == "missing" and kind != "text")
+        for position, kind in kinds.items()
     ]
 
-    def count(row: list[str], kind: Callable[[str], bool]) -> int:
-        return sum(kind(row[column]) for column in numeric if column < len(row))
 
-    def is_sample(number: int) -> bool:
-        row = rows[number]
-        whole = len(row) > max(numeric, default=0) and not _COMMENT.match(lines[number])
-        return whole and count(row, _is_value) > 0 and not count(row, _is_word)
-
-    first = next((number for number in range(len(rows)) if is_sample(number)), None)
-    if first is None:
-        raise ValueError(f"{source} holds no rows of numbers.")
-    keys = {normalize_name(name) for name in expected if not name.isdecimal()}
-    named = [
-        number
-        for number, row in enumerate(rows[: first + 1])
-        if keys & {normalize_name(split_unit(cell)[0]) for cell in row}
-    ]
-    header_candidates = [number for number in range(first) if count(rows[number], _is_word) >= max(len(numeric) - 1, 1)]
-    header_candidates = [number for number in header_candidates if len(rows[number]) > max(numeric, default=0)]
-    if delimiter == WHITESPACE:
-        rows[:first] = [_join_units(row, lines[number], width) for number, row in enumerate(rows[:first])]
-        header_candidates = [number for number in header_candidates if len(rows[number]) == width]
-    elif full := [number for number in header_candidates if count(rows[number], _is_word) == len(numeric)]:
-        header_candidates = full if len(numeric) < 3 else header_candidates
-    header = next((number for number in named if number in header_candidates), None)
-    if header is None:
-        header = _find_numeric_header(rows, lines, numeric, width)
-    if header is None and header_candidates:
-        header = header_candidates[-1]
-        while header - 1 in header_candidates and _looks_like_units(rows[header]):
-            header -= 1
-    if header is None:
-        header = next(iter(named), None)
-    if header is None and rows[first] == [str(position) for position in range(width)] and width > 1:
-        header = first  # what pandas writes above unnamed columns
-    while header is None and first and len(rows[first - 1]) == width and _is_value(rows[first - 1][0]):
-        first -= 1  # a sample with text in it, which must not pass for a title
-
-    names = make_position_names(width)
-    units: list[str] = []
-    if header is not None:
-        first = header + 1
-        while first < len(rows) and not _starts_data(rows[first], lines[first]):
-            units = units or (rows[first] if any(rows[first]) else [])
-            first += 1
-        given = rows[header]
-        # Rows may leave out a last column for remarks. Any other name without a column may be a split name.
-        unmatched = given[max(map(len, rows[first:]), default=width) :]
-        if not max(numeric, default=0) < len(given) or not all(map(_REMARK.fullmatch, unmatched)):
-            raise ValueError(
-                f"{source}, row {header + 1}: {len(given)} names stand above {width} columns. Give each column "
-                "one name, and put quotes around names, timestamps or numbers that contain the separator."
-            )
-        width = max(width, _count_filled_cells(given))
-        names = [
-            name or default for name, default in zip(given + [""] * width, make_position_names(width), strict=False)
-        ]
-    cells = [cell for row in rows[first:] for cell in row]
-    return Layout(delimiter, lines[:first], names, units, _choose_decimal_mark(cells, delimiter))
+def _find_first_sample(rows: list[Row], body: list[Row], types: dict[int, str], start: int) -> int:
+    """Return the index of the first row from `start` whose cells all have their column's type."""
+    typical_count = sorted(_compare_types(row, types).count(True) for row in body)[len(body) // 4]
+    first = start
+    for first in range(start, len(rows)):
+        matches = _compare_types(rows[first], types)
+        if False not in matches and matches.count(True) >= max(typical_count, 1):
+            break
+    # Samples with gaps or a status may come before it. Unlike metadata, they have a time.
+    for index in reversed(range(start, first)):
+        matches = _compare_types(rows[index], types)
+        if False in matches and not matches[0]:
+            break
+        if any(rows[index]):
+            first = index
+    return first
 
 
-def _find_numeric_header(rows: list[list[str]], lines: list[str], numeric: list[int], width: int) -> int | None:
-    """Return a header such as "x-axis,1,2", which shows by the row of units below it."""
-    for number, (row, below) in enumerate(zip(rows[:50], rows[1:], strict=False)):
-        is_named = len(row) == len(below) == width > 1 and _is_word(row[0]) and all(map(str.isdecimal, row[1:]))
-        if is_named and 0 in numeric and not any(map(_is_value, below)):
-            following = rows[number + 2 : number + 3]
-            return number if following and _starts_data(following[0], lines[number + 2]) else None
-    return None
+def _find_header_row(rows: list[Row], types: dict[int, str], max_width: float, expected_names: Sequence[str]) -> int:
+    """Return the number, from 1, of the row with the names; 0 if none. The last of `rows` is the first sample."""
+
+    def names_each_column(row: Row) -> bool:
+        name_count = _compare_types(row, types).count(False)  # one column, such as an index, may lack its name
+        return max(types) < len(row) <= max_width and name_count >= max(len(types) - 1, min(len(types), 2))
+
+    keys = {simplify_name(name) for name in expected_names if not name.isdecimal()}
+    scores = {}
+    for number, (row, below) in enumerate(itertools.pairwise(rows), 1):
+        has_key = not keys.isdisjoint(map(simplify_name, row))
+        is_numbered = len(row) == len(below) > 1 and all(map(str.isdecimal, row[1:]))  # "x-axis,1,2", above its units
+        is_complete = names_each_column(row) or (is_numbered and names_each_column(below))
+        is_unit_row = sum(bool(_UNIT.fullmatch(cell)) for cell in row) > len(row) / 2
+        if is_complete or has_key:
+            scores[number] = (is_complete, has_key, -number if has_key or is_unit_row else number)
+    is_pandas_header = len(rows[-1]) > 1 and rows[-1] == [str(position) for position in range(len(rows[-1]))]
+    return max(scores, key=scores.__getitem__, default=len(rows) * is_pandas_header)
 
 
-def _starts_data(row: list[str], line: str) -> bool:
-    """Below the header, any number starts the data, but for the "1" of a unit."""
-    numbers = [cell for cell in row if _is_value(cell)]
-    if _COMMENT.match(line) or not any(row):
-        return False
-    return not any(map(_is_word, row)) or any(cell != "1" for cell in numbers)
+def _read_names(header: Row, body: list[Row], last_position: int, location: str) -> list[str]:
+    """Return a name for each column. Samples may leave out a last column for remarks."""
+    width = max(map(len, body))
+    # With a delimiter after each sample, further cells of the header may label metadata beside the table.
+    has_open_end = not any(row[-1] for row in body)
+    if len(header) <= last_position or not (has_open_end or all(map(_REMARK.fullmatch, header[width:]))):
+        raise ValueError(
+            f"{location}: {len(header)} names stand above {width} columns. Give each column one name, and put quotes "
+            "around cells that contain the delimiter; or state header_row (--header-row) or delimiter (--delimiter)."
+        )
+    defaults = make_position_names(max(min(map(len, body)), len(header)))
+    return [name or default for name, default in zip(header + [""] * width, defaults, strict=False)]
 
 
-def _looks_like_units(row: list[str]) -> bool:
-    units = r"[(\[].*[)\]]|.*[°%/²³µΩ^].*|-+|deg.*|[kmuM]?(?:s|m|g|V|A|W|N|Pa|Hz|K|C|J)|sec.*|min|h|bar|rpm|rad|psi|"
-    return sum(bool(re.fullmatch(units, cell)) for cell in row) > len(row) / 2
-
-
-def _join_units(row: list[str], line: str, width: int) -> list[str]:
-    """A header whose names contain single spaces, such as "T1 (°C)"."""
+def _join_units(row: Row, line: str, width: int) -> Row:
+    """Return a header whose names contain single spaces, such as "T1 (°C)", in `width` cells if possible."""
+    if len(row) == width:
+        return row
     spaced = re.split(r"\s{2,}|\t", _COMMENT.sub("", line).strip())
     joined = re.findall(r"\S+(?: [(\[][^)\]]*[)\]])?", _COMMENT.sub("", line))
-    return next((cells for cells in (row, spaced, joined) if len(cells) == width), row)
+    return next((cells for cells in (spaced, joined) if len(cells) == width), row)

@@ -12,15 +12,14 @@ import pandas as pd
 from latentgym.core.validation import Array, Mask
 from latentgym.data.channels import normalize_name
 
-MISSING = frozenset({"", "nan", "-nan", "na", "n/a", "#n/a", "null", "none", "<na>"})
+MISSING = frozenset({"", "nan", "-nan", "na", "n/a", "null", "none", "<na>"})
 LOGICAL = {"true": "1", "false": "0", "on": "1", "off": "0"}
-_UNIT = re.compile(r"\s*[(\[]([^)\]]*)[)\]]\s*$")
+_TRAILING_UNIT = re.compile(r"\s*[(\[][^)\]]*[)\]]\s*$")
 
 
-def split_unit(name: str) -> tuple[str, str]:
-    """("T1", "°C") from "T1 (°C)"."""
-    found = _UNIT.search(name)
-    return (name[: found.start()], found[1]) if found else (name, "")
+def simplify_name(name: str) -> str:
+    """Return "t1" for "T 1 (°C)". A leading % is the comment sign of a header."""
+    return normalize_name(_TRAILING_UNIT.sub("", name)).removeprefix("%")
 
 
 def make_position_names(count: int) -> list[str]:
@@ -35,6 +34,8 @@ class Numbers(NamedTuple):
 
 def _is_status(cell: str) -> bool:
     """Whether text that is no number is a word such as "Bad", and not a mistyped number such as "1O.5"."""
+    if cell.startswith("="):  # a formula
+        return False
     starts_as_number = re.match(r"""[\s<>~=+\u2212.,'"(-]*\d""", cell)
     digit_count = sum(map(str.isdigit, cell))
     return not digit_count or (not starts_as_number and sum(map(str.isalpha, cell)) > digit_count)
@@ -47,7 +48,7 @@ class Table:
     source: str
     frame: pd.DataFrame
     names: list[str]
-    units: list[str] = field(default_factory=list)
+    metadata: list[list[str]] = field(default_factory=list)  # the rows between the header and the samples
     decimal: str | None = "."  # None where the file does not settle it
     groups: dict[str, list[int]] = field(default_factory=dict)  # an array's name stands for all its columns
     dt: float | None = None
@@ -56,7 +57,7 @@ class Table:
     strictly_proper: bool = False
 
     def column(self, position: int) -> pd.Series:
-        return self.frame.iloc[:, position]
+        return self.frame[position]
 
     def locate(self, row: int, position: int) -> str:
         return f"{self.source}, row {self.frame.index[row]}, column {self.names[position]!r}"
@@ -64,7 +65,7 @@ class Table:
     def match_name(self, key: str) -> list[tuple[int, str]]:
         """Return positions and channel names for a column's or an array's name; none if nothing has it."""
         key = key.strip()
-        for form in (str, normalize_name, lambda name: normalize_name(split_unit(name)[0])):
+        for form in (str, normalize_name, simplify_name):
             expected = key if form is str else normalize_name(key)
             found = [position for position, name in enumerate(self.names) if form(name) == expected]
             if len(found) > 1:
@@ -90,24 +91,23 @@ class Table:
         shown = ", ".join(f"{position}: {name!r}" for position, name in enumerate(self.names[:40]))
         return f"Its columns, by position from 0, are {shown}{', ...' if len(self.names) > 40 else ''}."
 
-    def parse_numbers(self, position: int, allow_status: bool = True) -> Numbers:
-        """Return a column as floats. Text that is neither a number nor a status is an error."""
-        column = self.column(position)
+    def parse_numbers(self, position: int, allow_status: bool = True, cells: pd.Series | None = None) -> Numbers:
+        """Return a column, or `cells` in its place, as floats. Text that is no number and no status is an error."""
+        column = self.column(position) if cells is None else cells
         is_status = np.zeros(len(column), dtype=bool)
         if column.dtype.kind in "fiub":
             values = column.to_numpy(dtype=float, na_value=np.nan)
         elif column.dtype.kind in "mMc":
             raise ValueError(f"{self.source}, column {self.names[position]!r} holds {column.dtype}, not real numbers.")
         else:
-            values, is_status = self._parse_text(position, allow_status)
+            values, is_status = self._parse_text(column, position, allow_status)
         if np.isinf(values).any():
             raise ValueError(f"{self.locate(int(np.isinf(values).argmax()), position)}: the value is infinite.")
         return Numbers(
             values, is_status, Counter(str(cell).strip() for cell in (column[is_status] if is_status.any() else ()))
         )
 
-    def _parse_text(self, position: int, allow_status: bool) -> tuple[Array, Mask]:
-        column = self.column(position)
+    def _parse_text(self, column: pd.Series, position: int, allow_status: bool) -> tuple[Array, Mask]:
         present = np.flatnonzero(column.notna())
         original = column.iloc[present].astype(str)
         text = original.str.strip().str.replace("\u2212", "-").str.lower()
@@ -132,6 +132,10 @@ class Table:
             first = int(bad.argmax())
             cell = original.iloc[first]
             hint = "Leave the cell empty if the sample is missing."
+            if not allow_status:
+                hint = "If it is a timestamp, state time_format (--time-format)."
+            if cell.startswith("="):
+                hint = "It is a formula without a saved value; open the workbook in a spreadsheet program, and save it."
             if re.fullmatch(r"[\s\d.,+-]*\d[.,]\d[\s\d.,]*", cell):
                 hint = "Its decimal mark is unclear or differs from the rest; state it with decimal (--decimal)."
             raise ValueError(f"{self.locate(int(present[first]), position)}: {cell[:40]!r} is not a number. {hint}")

@@ -8,8 +8,8 @@ import pandas as pd
 
 from latentgym.core.validation import Mask
 from latentgym.data.channels import normalize_name
-from latentgym.io.clocks import find_clock_positions
 from latentgym.io.table import Table
+from latentgym.io.time_columns import find_time_positions
 
 
 def find_tag_rows(table: Table, keys: Sequence[Any], required_count: int | None) -> tuple[int, dict[str, Mask]] | None:
@@ -51,7 +51,7 @@ def _find_text_columns(table: Table) -> list[int]:
 
 
 def _find_value_column(table: Table, tag_position: int) -> int:
-    clocks = find_clock_positions(table, [tag_position]) or []
+    clocks = find_time_positions(table, [tag_position])[0]
     candidates = [
         position
         for position in range(len(table.names))

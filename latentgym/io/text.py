@@ -1,81 +1,95 @@
 """Delimited and whitespace-aligned text."""
 
+import bz2
+import gzip
 import io
 import itertools
-import os
+import lzma
 import re
 import warnings
-from collections.abc import Callable, Sequence
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import IO, Any, TextIO
 
 import numpy as np
 import pandas as pd
 from charset_normalizer import from_bytes
-from pandas.io.common import get_handle  # type: ignore[import-not-found]
 
-from latentgym.io.layout import WHITESPACE, Layout, find_layout, split
+from latentgym.core.files import report_unreadable
+from latentgym.core.limits import MAX_VALUES
+from latentgym.core.validation import require_value_count
+from latentgym.io.layout import Layout, find_layout, split_line
+from latentgym.io.options import DELIMITER_NAMES, WHITESPACE, ReadOptions
 from latentgym.io.table import MISSING, Table
 
-_HEAD_LINES = 200
-_SAFE_QUOTING = re.compile(r"""[^"]*|[,;|\t]?(?:"[^"]*"[,;|\t]?)+""")  # no quotes, or only whole quoted cells
+HEAD_LINES = 200
 MAX_LINE_LENGTH = 1_000_000
 MAX_UNPACKED_BYTES = 2**29
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
+_SAFE_QUOTING = re.compile(r"""[^"]*|[,;|\t]?(?:"[^"]*"[,;|\t]?)+""")  # no quotes, or only whole quoted cells
 
 
-def read_text_file(path: Path, expected: Sequence[str], decimal: str | None) -> Table:
-    content = _decompress(path) if path.suffix.lower() in COMPRESSED_SUFFIXES else None
+def _open_zip(path: Path) -> IO[bytes]:
+    with zipfile.ZipFile(path) as bundle:
+        if len(names := bundle.namelist()) != 1:
+            raise ValueError(f"it must hold one file, not {len(names)}.")
+        return bundle.open(names[0])
 
-    def open_bytes() -> BinaryIO:
+
+DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _open_zip}
+
+
+def read_text_file(path: Path, options: ReadOptions) -> Table:
+    """Return the table in a text file, which may be compressed."""
+    content = None
+    if decompress := DECOMPRESSORS.get(path.suffix.lower()):
+        with report_unreadable(path, path.suffix), decompress(path) as packed:
+            if len(content := packed.read(MAX_UNPACKED_BYTES + 1)) > MAX_UNPACKED_BYTES:
+                raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes; unpack it first.")
+
+    def open_bytes() -> IO[bytes]:
         return path.open("rb") if content is None else io.BytesIO(content)
 
     with open_bytes() as file:
-        head = file.read(2**16)
-    match = from_bytes(head, threshold=1.0, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if match is None:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
-    return read_text(lambda: io.TextIOWrapper(open_bytes(), match.encoding, "replace"), str(path), expected, decimal)
-
-
-def _decompress(path: Path) -> bytes:
+        head = file.read(2**16).rstrip(bytes(range(128, 256)))  # the last character may be cut
+    matches = from_bytes(head, threshold=1.0, cp_isolation=["utf_8", "utf_16", "cp1252"])
+    encodings = sorted((name for match in matches for name in match.could_be_from_charset), key="utf_8".__ne__)
+    encoding = options.encoding or next(iter(encodings), None)
+    if encoding is None:
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; state its encoding (--encoding).")
+    delimiter = options.delimiter and DELIMITER_NAMES.get(options.delimiter, options.delimiter)
     try:
-        with get_handle(path, "rb", compression="infer", is_text=False) as handles:
-            content: bytes = handles.handle.read(MAX_UNPACKED_BYTES + 1)
-    except Exception as error:  # each format has its own errors for a damaged file
-        raise ValueError(f"Cannot decompress {path}: {error}") from None
-    if len(content) > MAX_UNPACKED_BYTES:
-        raise ValueError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes; unpack it first.")
-    return content
+        return read_text(lambda: io.TextIOWrapper(open_bytes(), encoding, "replace"), str(path), options, delimiter)
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not in the encoding {encoding!r}: {error}") from None
 
 
-def read_text(
-    open_text: Callable[[], TextIO],
-    source: str,
-    expected: Sequence[str],
-    decimal: str | None,
-    delimiter: str | None = None,
-) -> Table:
+def read_text(open_text: Callable[[], TextIO], source: str, options: ReadOptions, delimiter: str | None) -> Table:
+    """Return the table in the text that `open_text` opens, each time from its start."""
     with open_text() as file:
-        lines = [file.readline(MAX_LINE_LENGTH) for _ in range(_HEAD_LINES)]
-    if any(len(line) == MAX_LINE_LENGTH or "\0" in line for line in lines):
-        raise ValueError(f"{source} is not a table of text with one row per sample: time must run down the rows.")
-    lines = [line.rstrip("\r\n").lstrip("\ufeff") for line in lines if line]
-    layout = find_layout(lines, expected, source, delimiter)
-    decimal = decimal or layout.decimal
-    frame = _parse(open_text, layout, decimal, source)
-    frame.index = pd.RangeIndex(layout.skipped + 1, layout.skipped + 1 + len(frame))
-    return Table(source, _drop_empty_rows(frame, open_text, layout, source), layout.names, layout.units, decimal)
+        lines = iter(lambda: file.readline(MAX_LINE_LENGTH), "")
+        head = list(itertools.islice(lines, HEAD_LINES + (options.header_row or 0)))
+        if any(len(line) == MAX_LINE_LENGTH or "\0" in line for line in head):
+            raise ValueError(f"{source} is not text with one row per sample, or needs its encoding (--encoding).")
+        layout = find_layout([line.rstrip("\r\n").lstrip("\ufeff") for line in head], source, options, delimiter)
+        if hasattr(file, "name") and Path(file.name).stat().st_size > MAX_VALUES:  # a value takes at least a byte
+            row_count = 0
+            while block := file.buffer.read(2**20):
+                row_count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+                require_value_count(row_count * len(layout.names), source)
+    frame = _drop_empty_rows(_parse(open_text, layout, source), open_text, layout, source)
+    return Table(source, frame, layout.names, layout.metadata, layout.decimal)
 
 
-def _parse(open_text: Callable[[], TextIO], layout: Layout, decimal: str | None, source: str) -> pd.DataFrame:
+def _parse(open_text: Callable[[], TextIO], layout: Layout, source: str) -> pd.DataFrame:
     width = len(layout.names)
+    skipped_count = len(layout.preamble)
     options: dict[str, Any] = {
         "sep": layout.delimiter,
         "header": None,
         "names": range(width + 1),  # room for a delimiter at the end of some rows
         "index_col": False,
-        "decimal": decimal or ".",
+        "decimal": layout.decimal or ".",
         "skip_blank_lines": False,  # keeps the row numbers
         "skipinitialspace": True,
         "keep_default_na": False,
@@ -86,8 +100,8 @@ def _parse(open_text: Callable[[], TextIO], layout: Layout, decimal: str | None,
         warnings.simplefilter("error", pd.errors.ParserWarning)
         # Given a path, pandas reads in parallel. But a stray quote in a title would make it swallow rows.
         if hasattr(file, "name") and all(map(_SAFE_QUOTING.fullmatch, layout.preamble)):
-            options |= {"skiprows": layout.skipped, "encoding": file.encoding, "encoding_errors": "replace"}
-            target: Any = os.path.abspath(file.name)
+            options |= {"skiprows": skipped_count, "encoding": file.encoding, "encoding_errors": "replace"}
+            target: Any = Path(file.name).absolute()
         else:
             target = file
             for _ in layout.preamble:
@@ -96,12 +110,11 @@ def _parse(open_text: Callable[[], TextIO], layout: Layout, decimal: str | None,
             frame = pd.read_csv(target, compression=None, **options)
         except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
             line = re.search(r"(?:line|row) (\d+)", str(error))
-            where = f", row {int(line[1]) + layout.skipped * (target is file)}" if line else ""
+            where = f", row {int(line[1]) + skipped_count * (target is file)}" if line else ""
             raise ValueError(f"{source}{where}: a row has more than {width} cells, or a quote is not closed.") from None
+    frame.index = pd.RangeIndex(skipped_count + 1, skipped_count + 1 + len(frame))
     if (extra := frame.pop(width).notna()).any():
-        raise ValueError(
-            f"{source}, row {extra.to_numpy().argmax() + layout.skipped + 1}: the row has more than {width} cells."
-        )
+        raise ValueError(f"{source}, row {extra.idxmax()}: the row has more than {width} cells.")
     return pd.DataFrame(frame)
 
 
@@ -114,9 +127,9 @@ def _drop_empty_rows(frame: pd.DataFrame, open_text: Callable[[], TextIO], layou
         return frame
     keep = np.ones(len(frame), dtype=bool)
     with open_text() as file:
-        lines = itertools.compress(itertools.islice(file, layout.skipped, None), lacking)
+        lines = itertools.compress(itertools.islice(file, len(layout.preamble), None), lacking)
         for row, line in zip(np.flatnonzero(lacking), lines, strict=False):
-            cells = split(line.rstrip("\r\n"), layout.delimiter)
+            cells = split_line(line.rstrip("\r\n"), layout.delimiter)
             keep[row] = any(cells)
             if layout.delimiter == WHITESPACE and 0 < len(cells) < frame.shape[1]:
                 raise ValueError(
@@ -130,9 +143,3 @@ def _drop_empty_rows(frame: pd.DataFrame, open_text: Callable[[], TextIO], layou
             "missing sample. Write NaN there, or delete the row."
         )
     return frame[keep]
-
-
-def read_cells(cells: pd.DataFrame, source: str, expected: Sequence[str], decimal: str | None) -> Table:
-    """A sheet's cells, which can have the same titles, units and empty rows as a text file."""
-    text = cells.replace(r"[\r\n]+", " ", regex=True).to_csv(header=False, index=False)
-    return read_text(lambda: io.StringIO(text), source, expected, decimal, delimiter=",")

@@ -216,7 +216,7 @@ def test_log_commands_pass_their_reading_options_on(command, run):
     log.assign(Time=log.index**2, Clock=log.index / 2).to_csv("clocks.csv", index=False)
     (log + 100).to_csv("marks.csv", index=False, sep="\t", float_format="%.3f", decimal=",")
     for name, option, cause in (
-        ("clocks", "--time Clock", "irregular"),
+        ("clocks", "--time Clock --time-unit s", "irregular"),
         ("clocks", "--no-time", "irregular"),
         ("marks", "--decimal ,", "decimal"),
     ):

@@ -84,7 +84,9 @@ def test_encodings(read, encoding):
     ],
 )
 def test_no_header(read, text):
-    assert_clean(read(text, inputs=[1], outputs=[2]))
+    assert_clean(read(text, inputs=[1], outputs=[2], time_unit="s"))
+    with pytest.warns(UserWarning, match="has no name.*--time-unit"):
+        assert_clean(read(text, inputs=[1], outputs=[2]), dt=None)
 
 
 def test_other_containers(tmp_path):
@@ -233,5 +235,5 @@ def test_a_sheet_is_found_by_its_columns_or_named(tmp_path):
     assert_clean(lg.read(tmp_path / "a.xlsx", 1, 2, sheet="run"))
     with pytest.raises(ValueError, match="--sheet"):
         lg.read(tmp_path / "a.xlsx", 1, 2)
-    with pytest.raises(ValueError, match="only to a workbook"):
+    with pytest.raises(ValueError, match="sheet .* does not apply"):
         lg.read(FRAME, "Q1", "T1", sheet="run")

@@ -37,8 +37,17 @@ SETTLED = {
     "hours": ("Time [Hrs]", ROWS / 4, 900),
     "unit after a slash": ("time/ms", ROWS * 5, 0.005),
     "unit in the name": ("Elapsed_Minutes", ROWS * 3, 180),
-    "epoch seconds": ("timestamp", 1.8e9 + ROWS / 10, 0.1),
-    "epoch nanoseconds": ("timestamp", 1_800_000_000_000_000_001 + ROWS * 1000, 1e-6),
+    "unit after a word": ("Time in ms", ROWS * 2, 0.002),
+    "unit in another language": ("tempo_ms", ROWS * 2, 0.002),
+    "unit first": ("ms since start", ROWS * 2, 0.002),
+    "unit in camel case": ("simTimeUs", ROWS * 250, 0.00025),
+    "unit in odd case": ("Time (mS)", ROWS * 2, 0.002),
+    "unit alone": ("Hour", ROWS / 4, 900),
+    "unit in the cells": ("Time", [f"{row / 2} sec" for row in ROWS], 0.5),
+    "unit that changes": ("Time", [f"{row * 20} ms" if row < 50 else f"{row / 50} s" for row in ROWS], 0.02),
+    "zone name": ("When", make_stamps("2025-01-01", "1min", "%Y-%m-%d %H:%M:%S CET"), 60),
+    "epoch seconds": ("time", 1.8e9 + ROWS / 10, 0.1),
+    "epoch nanoseconds": ("timestamp_ns", 1_800_000_000_000_000_001 + ROWS * 1000, 1e-6),
     "minutes and seconds": ("Time [mm:ss]", make_stamps("2025-01-01 00:58", "3s", "%M:%S"), 3),
     "hours and minutes": ("Time (hh:mm)", make_stamps("2025-01-01 22:58", "2min", "%H:%M"), 120),
     "compact": ("Date", make_stamps("2025-12-31 20:00", "5min", "%Y%m%d%H%M%S"), 300),
@@ -63,6 +72,12 @@ def test_time_that_the_file_settles(read, kind):
     ("name", "times"),
     [
         ("Time (cycles)", ROWS * 4),
+        ("Time (10 ms)", ROWS * 4),
+        ("tempo", ROWS * 4),
+        ("timestamp", 700_000_000 + ROWS * 4000),
+        ("%time", ROWS * 10_000_000),
+        ("time", 1_800_000_000_000 + ROWS * 100),
+        ("Time (ms)", [f"{row} s" for row in ROWS]),
         ("Time", 45000 + ROWS / 1440),
         ("Date", 45000 + ROWS),
         ("Time", make_stamps("2025-01-01", "5s", "%M:%S")),
@@ -128,5 +143,5 @@ def test_an_hour_that_local_time_skips_in_spring_gets_a_warning(recwarn):
     frame = pd.DataFrame({"u": np.arange(40.0), "y": np.arange(40.0)})
     assert len(lg.read(frame.assign(time=stamps))) == 40 and not recwarn
     assert len(lg.read(frame.assign(time=stamps.tz_localize(None) + pd.Timedelta("9h")))) == 46 and not recwarn
-    with pytest.warns(UserWarning, match="daylight saving time began"):
+    with pytest.warns(UserWarning, match="Daylight saving time may have begun"):
         assert len(lg.read(frame.assign(time=stamps.tz_localize(None)))) == 46

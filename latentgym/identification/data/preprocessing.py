@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentgym.core.limits import MAX_VALUES
 from latentgym.core.linalg import compute_triangular_factor, replace_zero_scales, solve_least_squares
 from latentgym.core.recursion import iterate_chunks
 from latentgym.core.runtime import compile_kernel
-from latentgym.core.validation import Array, Indices, Mask
+from latentgym.core.validation import Array, Indices, Mask, require_value_count
 from latentgym.data.trajectory import Trajectory
 from latentgym.identification.data.dataset import MIN_SHARED_WEIGHT, ChannelTransform, Dataset
 from latentgym.identification.data.sentinels import find_isolated_values
@@ -122,8 +121,7 @@ def _stack_runs(runs: list[Trajectory]) -> tuple[Array, Indices]:
     lengths = np.array([len(run) for run in runs])
     p = runs[0].u.shape[1]
     shape = (int(lengths.sum()), p + runs[0].y.shape[1])
-    if shape[0] * shape[1] > MAX_VALUES:
-        raise ValueError(f"The data have shape {shape}, past the limit of {MAX_VALUES:,} values (rows x channels).")
+    require_value_count(shape[0] * shape[1], "The data set")
     signals = np.empty(shape)
     np.concatenate([run.u for run in runs], out=signals[:, :p])
     np.concatenate([run.y for run in runs], out=signals[:, p:])
