@@ -126,7 +126,7 @@ def _flatten(node: Any, path: NamePath) -> Iterator[tuple[NamePath, np.ndarray]]
     if isinstance(node, Mapping):
         for name, child in node.items():
             yield from _flatten(child, (*path, name))
-    elif (value := np.asarray(node)).dtype.kind in "fiubM" and value.ndim <= 2:
+    elif (value := np.asarray(node)).dtype.kind in "fiubmM" and value.ndim <= 2:
         yield path, value
 
 

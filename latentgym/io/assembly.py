@@ -71,16 +71,16 @@ def read_run(source: Any, options: ReadOptions) -> Trajectory:
         y = np.full((len(signals), len(outputs)), np.nan)
         y[:, is_present] = signals[:, input_count:]
     input_names, output_names = ([channel.name for channel in group] for group in (inputs, outputs))
-    time_unit = _get_time_unit(clocks, dt)
+    time_unit = _get_time_unit(clocks, dt) if clocks else table.time_unit
     run = Trajectory(signals[:, :input_count], y, None, dt, input_names, output_names, table.strictly_proper, time_unit)
     return _report_run(run, table.source, origin)
 
 
 def _get_time_unit(clocks: list[Clock], dt: float | None) -> str:
     """Return the unit that the time column names. Timestamps name none, so there the sample time decides."""
-    if clocks and clocks[0].unit:
+    if clocks[0].unit:
         return clocks[0].unit
-    return choose_time_unit(dt) if clocks and clocks[0].instants.start > _YEAR else "s"
+    return choose_time_unit(dt) if clocks[0].instants.start > _YEAR else "s"
 
 
 def _find_channels(table: Table, keys: list[list[Any]], options: ReadOptions) -> list[list[_Channel]]:
@@ -147,13 +147,21 @@ def _place_rows(
     dt, origin = (table.dt, "the file") if options.dt is None else (options.dt, "dt")
     signals = np.stack(columns).T  # column by column is quicker to write
     if not clocks:
+        if (skips := np.flatnonzero(np.diff(table.frame.index) > 1)).size:
+            warnings.warn(
+                f"{table.source}: empty rows, as after row {table.frame.index[skips[0]]}, were skipped. If they are "
+                "missing samples, write NaN in them or add a time column.",
+                stacklevel=4,
+            )
         return signals, dt, origin
     _require_one_clock(table, clocks)
     clock, name = clocks[0], table.names[clocks[0].position]
     if len(signals) < 2:
         raise ValueError(f"{table.source} has a single row of data.")
-    if clock.doubt and (dt is None or clock.instants.is_local):
+    if clock.doubt and clock.instants.is_local:
         raise ValueError(f"{table.source}, column {name!r}: {clock.doubt}.")
+    if clock.doubt and dt is None:
+        raise ValueError(f"{table.source}, column {name!r}: {clock.doubt}, or the sample time with dt (--dt).")
     rows, times = _order_rows(table, clock, np.arange(len(signals)), options.timezone)
     if rows[0]:
         signals = signals[::-1]
@@ -173,8 +181,7 @@ def _place_rows(
             stacklevel=5,
         )
     if options.dt is None and not clock.is_counter and not clock.doubt:
-        is_chosen = options.time is not None or options.time_unit is not None
-        if dt is None or is_chosen:
+        if dt is None or options.time is not None:
             dt, origin = grid.step, f"column {name!r}"
         elif abs(grid.step / dt - 1) > MAX_SAMPLE_TIME_ERROR:
             raise ValueError(
@@ -204,18 +211,13 @@ def _resample(
     if not clocks or clocks[0].is_counter:
         raise ValueError(f"resample needs the times of {table.source}; name their column with time (--time).")
     series: list[Series] = []
-    last_clock, last_logged = clocks[0], np.zeros(0, dtype=bool)  # channels mostly share their times
     for channel, clock in zip(channels, clocks, strict=True):
         if clock.doubt:
-            doubt = clock.doubt.partition(", or the sample time")[0]
-            raise ValueError(f"{table.source}, column {table.names[clock.position]!r}: {doubt}.")
+            raise ValueError(f"{table.source}, column {table.names[clock.position]!r}: {clock.doubt}.")
         values, is_status, _ = numbers[channel.position]
         is_logged = (~np.isnan(values) | is_status) & (True if channel.rows is None else channel.rows)
-        if not series or clock is not last_clock or not np.array_equal(is_logged, last_logged):
-            rows, times = _order_rows(table, clock, np.flatnonzero(is_logged), options.timezone)
-            times = times + (clock.instants.start - clocks[0].instants.start)
-            last_clock, last_logged = clock, is_logged
-        series.append(Series(times, values[rows]))
+        rows, times = _order_rows(table, clock, np.flatnonzero(is_logged), options.timezone)
+        series.append(Series(times + (clock.instants.start - clocks[0].instants.start), values[rows]))
     leading = [each for each in series[input_count:] if len(each.times)] or [each for each in series if len(each.times)]
     if not leading:
         raise ValueError(f"{table.source} holds no samples of these channels.")

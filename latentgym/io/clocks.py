@@ -1,5 +1,6 @@
 """Converts a table's time columns to seconds. A unit is never guessed."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from latentgym.core.validation import Array, Indices
+from latentgym.core.validation import Array
 from latentgym.data.channels import normalize_name
 from latentgym.data.time_units import TIME_UNITS
 from latentgym.io.options import TIME_OPTIONS, ReadOptions
-from latentgym.io.table import Table
+from latentgym.io.table import Table, simplify_name
 from latentgym.io.time_columns import (
     find_counter_position,
     find_time_positions,
@@ -24,9 +25,8 @@ from latentgym.io.timestamps import Instants, convert_datetimes, parse_compact, 
 
 MAX_SECONDS = 4e9  # since 1970, this is the year 2096
 DAY_NUMBER_RANGES = ((2e4, 8e4), (6.9e5, 7.7e5), (2.4e6, 2.5e6))  # Excel, MATLAB, Julian
-MAX_SPAN_RATIO = 1.25  # of two time columns that agree
-MIN_COMPARED_TIMES = 10  # with fewer distinct ones, rounding alone can exceed that ratio
-STATE_UNIT = "State time_unit (--time-unit), or the sample time with dt (--dt)"
+MAX_DRIFT = 0.01  # of the duration, between two time columns that agree
+STATE_UNIT = "State time_unit (--time-unit)"
 
 
 class Clock(NamedTuple):
@@ -52,7 +52,7 @@ def find_clocks(table: Table, channels: Sequence[int], options: ReadOptions) -> 
     positions: list[int] = []
     others: list[int] = []
     if options.time is None:
-        positions, others = find_time_positions(table, channels)
+        positions, others = find_time_positions(table, channels, options)
         if not positions and (counter := find_counter_position(table, channels)) is not None:
             return [_read_counter(table, counter, options)] * len(channels)
     elif options.time is not False:
@@ -60,9 +60,11 @@ def find_clocks(table: Table, channels: Sequence[int], options: ReadOptions) -> 
     if not positions:
         options.refuse(TIME_OPTIONS, f"{table.source} has no time column in use; name one with time (--time)")
     clocks = {position: _read_clock(table, position, options) for position in set(positions)}
-    if len(clocks) == 1 and options.time_unit is None and options.time_format is None:
+    if len(clocks) == 1:
+        clock = clocks[positions[0]]
         for position in others:
-            _require_agreement(table, clocks[positions[0]], position)
+            clock = _choose_finer_clock(table, clock, position, options)
+        return [clock] * len(channels)
     return [clocks[position] for position in positions]
 
 
@@ -86,20 +88,23 @@ def _read_counter(table: Table, position: int, options: ReadOptions) -> Clock:
     return clock._replace(doubt="", is_counter=True)
 
 
-def _require_agreement(table: Table, clock: Clock, position: int) -> None:
+def _choose_finer_clock(table: Table, clock: Clock, position: int, options: ReadOptions) -> Clock:
+    """Return `clock` or the column at `position`, whichever has more distinct times. They must agree in every row."""
     try:
-        other = _read_clock(table, position, ReadOptions())
-    except ValueError:  # a column that is not needed may be malformed
-        return
+        other = _read_clock(table, position, options)
+    except ValueError:  # a column that is not needed may be malformed, or may not suit the options
+        return clock
+    if clock.doubt or other.doubt:
+        return clock
     times = [np.unique(each.instants.seconds[~np.isnan(each.instants.seconds)]) for each in (clock, other)]
-    if clock.doubt or other.doubt or min(map(len, times)) < MIN_COMPARED_TIMES:
-        return
-    spans = [np.ptp(each) for each in times]
-    if max(spans) > MAX_SPAN_RATIO * min(spans):
+    resolution = max(np.diff(each).min(initial=np.inf) for each in times)
+    differences = clock.instants.seconds - other.instants.seconds
+    if np.nanmax(differences) - np.nanmin(differences) > 2 * resolution + MAX_DRIFT * np.ptp(times[0]):
         raise ValueError(
-            f"{table.source}: the time columns disagree. {table.names[clock.position]!r} spans {spans[0]:.6g} s, and "
-            f"{table.names[position]!r} {spans[1]:.6g} s. Name the right one with time (--time)."
+            f"{table.source}: the time columns {table.names[clock.position]!r} and {table.names[position]!r} disagree. "
+            "Name the right one with time (--time)."
         )
+    return other if len(times[1]) > len(times[0]) else clock
 
 
 def _read_clock(table: Table, position: int, options: ReadOptions) -> Clock:
@@ -111,11 +116,16 @@ def _read_clock(table: Table, position: int, options: ReadOptions) -> Clock:
         options.refuse(("time_unit",), f"{location} holds timestamps")
         text = _join_date_and_time(table, position)
         if options.time_format is None:
-            label = " ".join([table.names[position], *(row[position] for row in table.metadata if position < len(row))])
-            instants, doubt = parse_stamps(text, label)
+            instants, doubt = parse_stamps(text, " ".join(table.list_labels(position)))
         else:
             instants, doubt = parse_with_format(text, options.time_format), ""
-        _require_parsed(table, position, text, np.flatnonzero(np.isnan(instants.seconds) & text.notna().to_numpy()))
+        if (is_unread := np.isnan(instants.seconds) & text.notna().to_numpy()).any():
+            row = int(is_unread.argmax())
+            expected = options.time_format or "a time"
+            raise ValueError(
+                f"{table.locate(row, position)}: cannot read {text.iloc[row][:40]!r} as {expected}. "
+                "State time_format (--time-format), such as '%d.%m.%Y %H:%M:%S.%f', or delete a row that is no sample."
+            )
         clock = Clock(position, instants, doubt=doubt)
     else:
         clock = _read_numbers(table, position, options.time_unit)
@@ -124,20 +134,12 @@ def _read_clock(table: Table, position: int, options: ReadOptions) -> Clock:
     return clock
 
 
-def _require_parsed(table: Table, position: int, text: pd.Series, failed_rows: Indices) -> None:
-    if len(failed_rows):
-        raise ValueError(
-            f"{table.locate(int(failed_rows[0]), position)}: cannot read {text.iloc[failed_rows[0]][:40]!r} as a time. "
-            "State its format with time_format (--time-format), such as '%d.%m.%Y %H:%M:%S.%f'."
-        )
-
-
 def _read_numbers(table: Table, position: int, given_unit: str | None) -> Clock:
     column = table.column(position)
     units = list_stated_units(table, position)
     scales: Array | float = 1.0
     if QUANTITY.fullmatch(get_first_cell(column)):  # the unit may change from cell to cell
-        parts = column.astype(str).str.strip().str.extract(f"(?i)^{QUANTITY.pattern[4:]}$")
+        parts = column.astype(str).str.strip().str.extract(QUANTITY)
         seconds_by_word = {word: TIME_UNITS[parse_unit(word) or "s"] for word in parts[1].dropna().unique()}
         scales = parts[1].map(seconds_by_word).to_numpy(dtype=float) / seconds_by_word[parts[1].dropna().iloc[0]]
         column = parts[0].fillna(column)
@@ -179,8 +181,8 @@ def _find_doubt(table: Table, position: int, units: set[str], values: Array) -> 
         )
     if len(units) > 1:
         return f"it has several units, {sorted(units)}"
-    has_label = any(row[position].strip("-") for row in table.metadata if position < len(row))
-    if units or has_label or normalize_name(table.names[position]) not in SECONDS_BY_CONVENTION:
+    name, *labels = table.list_labels(position)
+    if units or labels or normalize_name(name) not in SECONDS_BY_CONVENTION:
         return "it has no known unit"
     if np.abs(values).max(initial=0) > MAX_SECONDS:
         return f"{np.abs(values).max():.12g} is too large for seconds"
@@ -191,15 +193,17 @@ def _find_doubt(table: Table, position: int, units: set[str], values: Array) -> 
 
 
 def _join_date_and_time(table: Table, position: int) -> pd.Series:
-    """Return the timestamps as text, joined with a neighbour if one column has the date and one the time of day."""
+    """Return the timestamps as text, joined with another column if one has the date and one the time of day."""
 
     def get_text(index: int) -> pd.Series:
         return table.column(index).astype(str).str.strip()
 
-    for other in (position + 1, position - 1):
-        if 0 <= other < len(table.names) and holds_stamps(table.column(other)):
-            for date, clock in ((position, other), (other, position)):
-                first_date, first_clock = (get_first_cell(table.column(each)) for each in (date, clock))
-                if ":" not in first_date.removesuffix(" 00:00:00") and first_clock.partition(":")[0].isdecimal():
-                    return get_text(date).str.removesuffix(" 00:00:00") + " " + get_text(clock)
+    def holds_dates(index: int) -> bool:
+        is_dated = holds_stamps(table.column(index)) or simplify_name(table.names[index]) in ("date", "datum")
+        return is_dated and ":" not in get_first_cell(table.column(index)).removesuffix(" 00:00:00")
+
+    for other in sorted(range(len(table.names)), key=lambda index: abs(index - position))[1:5]:
+        for date, clock in ((position, other), (other, position)):
+            if re.match(r"\d+:", get_first_cell(table.column(clock))) and holds_dates(date):
+                return get_text(date).str.removesuffix(" 00:00:00") + " " + get_text(clock)
     return get_text(position)

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from latentgym.io.options import WHITESPACE, ReadOptions
+from latentgym.io.options import DELIMITER_NAMES, WHITESPACE, ReadOptions
 from latentgym.io.table import LOGICAL, MISSING, make_position_names, simplify_name
 from latentgym.io.time_names import QUANTITY, STAMP
 
@@ -35,15 +35,17 @@ class Layout(NamedTuple):
     decimal: str | None
 
 
-def find_layout(lines: list[str], source: str, options: ReadOptions, delimiter: str | None) -> Layout:
+def find_layout(lines: list[str], source: str, options: ReadOptions) -> Layout:
     """Return the layout of a table that starts with `lines`, as far as `options` leave it open."""
-    delimiter = delimiter or _choose_delimiter(lines)
+    delimiter = DELIMITER_NAMES.get(options.delimiter or "", options.delimiter) or _choose_delimiter(lines)
     rows = [split_line(_COMMENT.sub("", line), delimiter) for line in lines]
     body = [row for row in rows[options.header_row or 0 :] if any(map(_is_value, row))]
     body = body[len(body) // 2 :][-BODY_ROWS:]
     types = _find_column_types(body)
     if not types:
-        raise ValueError(f"{source} holds no rows of numbers.")
+        raise ValueError(
+            f"{source} starts with no rows of numbers; check delimiter (--delimiter) and header_row (--header-row)."
+        )
     width = Counter(map(len, body)).most_common(1)[0][0]
     samples = [[] if _COMMENT.match(line) else row for row, line in zip(rows, lines, strict=True)]
     if delimiter == WHITESPACE:
@@ -156,10 +158,11 @@ def _find_first_sample(rows: list[Row], body: list[Row], types: dict[int, str], 
         matches = _compare_types(rows[first], types)
         if False not in matches and matches.count(True) >= max(typical_count, 1):
             break
+    leading_count = list(types.values()).count("missing")
     # Samples with gaps or a status may come before it. Unlike metadata, they have a time.
     for index in reversed(range(start, first)):
         matches = _compare_types(rows[index], types)
-        if False in matches and not matches[0]:
+        if False in matches and not matches[leading_count]:
             break
         if any(rows[index]):
             first = index

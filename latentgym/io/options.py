@@ -1,6 +1,5 @@
 """The arguments of `lg.read`, validated."""
 
-import codecs
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +42,7 @@ class ReadOptions:
         if self.delimiter not in (None, *DELIMITER_NAMES) and len(self.delimiter or "") != 1:
             raise ValueError(f"delimiter must be one character, 'tab' or 'space', not {self.delimiter!r}.")
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            "a".encode(self.encoding or "utf-8")
         except LookupError:
             raise ValueError(f"encoding={self.encoding!r} is unknown; give a name such as 'utf-8'.") from None
         if as_optional_flag(self.resample, "resample") and self.time is False:

@@ -11,7 +11,6 @@ from latentgym.io.grid import round_step
 MIN_PERIODIC_SAMPLES = 20
 MAX_HOLD_STEPS = 3.0  # of a periodically logged input; a longer silence is an outage
 MAX_DOWNSAMPLED_STEP = 2 / 3  # of the new sample time
-MEDIAN_SAMPLES = 20_000
 _TOLERANCE = 1e-6  # of a sample time, for rounding error in the times
 
 
@@ -47,14 +46,8 @@ def sample_output(series: Series, start: float, dt: float, length: int) -> Array
     return np.where(totals > 0, means, np.nan)
 
 
-def _estimate_median(values: Array) -> float:
-    return float(
-        np.median(values if len(values) < MEDIAN_SAMPLES else np.random.default_rng(0).choice(values, MEDIAN_SAMPLES))
-    )
-
-
 def _is_downsampled(times: Array) -> bool:
-    return len(times) > 1 and bool(_estimate_median(np.diff(times)) < MAX_DOWNSAMPLED_STEP)
+    return len(times) > 1 and bool(np.median(np.diff(times)) < MAX_DOWNSAMPLED_STEP)
 
 
 def sample_input(series: Series, start: float, dt: float, length: int) -> Array:
@@ -86,7 +79,7 @@ def _mark_outages(series: Series) -> Series:
     gaps = np.diff(series.times, append=np.inf)
     if len(gaps) < MIN_PERIODIC_SAMPLES:
         return series
-    step = _estimate_median(gaps)
+    step = np.median(gaps)
     # A channel that keeps its value across a silence, or is logged more slowly for a while, had no outage.
     neighbours = np.maximum(np.append(step, gaps[:-1]), np.append(gaps[1:-1], [step, step]))
     is_outage = (gaps > np.maximum(MAX_HOLD_STEPS * neighbours, 1)) & (np.diff(series.values, append=np.nan) != 0)

@@ -43,7 +43,15 @@ def convert_trajectory(run: Trajectory, source: str) -> Table:
     """Return a saved run as a table, from which channels can be selected."""
     frame = pd.DataFrame(np.hstack([run.u, run.y]))
     names = [*run.input_names, *run.output_names]
-    return Table(source, frame, names, dt=run.dt, counter_positions=(), strictly_proper=run.strictly_proper)
+    return Table(
+        source,
+        frame,
+        names,
+        dt=run.dt,
+        counter_positions=(),
+        strictly_proper=run.strictly_proper,
+        time_unit=run.time_unit,
+    )
 
 
 def _read_parquet(path: Path, options: ReadOptions) -> Table:

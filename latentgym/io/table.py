@@ -55,9 +55,22 @@ class Table:
     counter_positions: tuple[int, ...] = (0,)  # columns that may be a clock whatever their name
     index_position: int | None = None  # a DataFrame's index
     strictly_proper: bool = False
+    time_unit: str = "s"  # in which to show `dt`
 
     def column(self, position: int) -> pd.Series:
         return self.frame[position]
+
+    def list_labels(self, position: int) -> list[str]:
+        """Return a column's name without that of its struct, and its cells in the metadata.
+
+        Beside numbers, as in "Min,0,0" or "SampleTime[ms],2", only the part in brackets may be a unit.
+        """
+        labels = [self.names[position].rpartition(".")[2] if self.groups else self.names[position]]
+        for row in self.metadata:
+            cell = "".join(row[position : position + 1])
+            has_numbers = any(re.fullmatch(r"[-+\d.,eE]*\d", each) and each != "1" for each in row)
+            labels += _TRAILING_UNIT.findall(cell) if has_numbers else [cell]
+        return [label for label in labels if label.strip("-")] or [""]
 
     def locate(self, row: int, position: int) -> str:
         return f"{self.source}, row {self.frame.index[row]}, column {self.names[position]!r}"
@@ -133,7 +146,7 @@ class Table:
             cell = original.iloc[first]
             hint = "Leave the cell empty if the sample is missing."
             if not allow_status:
-                hint = "If it is a timestamp, state time_format (--time-format)."
+                hint = "If it is a timestamp, state time_format (--time-format); if it is no sample, delete it."
             if cell.startswith("="):
                 hint = "It is a formula without a saved value; open the workbook in a spreadsheet program, and save it."
             if re.fullmatch(r"[\s\d.,+-]*\d[.,]\d[\s\d.,]*", cell):

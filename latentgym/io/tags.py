@@ -8,6 +8,7 @@ import pandas as pd
 
 from latentgym.core.validation import Mask
 from latentgym.data.channels import normalize_name
+from latentgym.io.options import ReadOptions
 from latentgym.io.table import Table
 from latentgym.io.time_columns import find_time_positions
 
@@ -51,7 +52,7 @@ def _find_text_columns(table: Table) -> list[int]:
 
 
 def _find_value_column(table: Table, tag_position: int) -> int:
-    clocks = find_time_positions(table, [tag_position])[0]
+    clocks = find_time_positions(table, [tag_position], ReadOptions())[0]
     candidates = [
         position
         for position in range(len(table.names))

@@ -20,7 +20,7 @@ from latentgym.core.files import report_unreadable
 from latentgym.core.limits import MAX_VALUES
 from latentgym.core.validation import require_value_count
 from latentgym.io.layout import Layout, find_layout, split_line
-from latentgym.io.options import DELIMITER_NAMES, WHITESPACE, ReadOptions
+from latentgym.io.options import WHITESPACE, ReadOptions
 from latentgym.io.table import MISSING, Table
 
 HEAD_LINES = 200
@@ -57,21 +57,20 @@ def read_text_file(path: Path, options: ReadOptions) -> Table:
     encoding = options.encoding or next(iter(encodings), None)
     if encoding is None:
         raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; state its encoding (--encoding).")
-    delimiter = options.delimiter and DELIMITER_NAMES.get(options.delimiter, options.delimiter)
     try:
-        return read_text(lambda: io.TextIOWrapper(open_bytes(), encoding, "replace"), str(path), options, delimiter)
+        return read_text(lambda: io.TextIOWrapper(open_bytes(), encoding, "replace"), str(path), options)
     except UnicodeError as error:
         raise ValueError(f"{path} is not in the encoding {encoding!r}: {error}") from None
 
 
-def read_text(open_text: Callable[[], TextIO], source: str, options: ReadOptions, delimiter: str | None) -> Table:
+def read_text(open_text: Callable[[], TextIO], source: str, options: ReadOptions) -> Table:
     """Return the table in the text that `open_text` opens, each time from its start."""
     with open_text() as file:
         lines = iter(lambda: file.readline(MAX_LINE_LENGTH), "")
         head = list(itertools.islice(lines, HEAD_LINES + (options.header_row or 0)))
         if any(len(line) == MAX_LINE_LENGTH or "\0" in line for line in head):
             raise ValueError(f"{source} is not text with one row per sample, or needs its encoding (--encoding).")
-        layout = find_layout([line.rstrip("\r\n").lstrip("\ufeff") for line in head], source, options, delimiter)
+        layout = find_layout([line.rstrip("\r\n").lstrip("\ufeff") for line in head], source, options)
         if hasattr(file, "name") and Path(file.name).stat().st_size > MAX_VALUES:  # a value takes at least a byte
             row_count = 0
             while block := file.buffer.read(2**20):

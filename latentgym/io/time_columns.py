@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from latentgym.core.validation import Array
+from latentgym.io.options import ReadOptions
 from latentgym.io.table import Table, simplify_name
 from latentgym.io.time_names import QUANTITY, STAMP, UNKNOWN_UNIT, find_units, has_time_word, may_name_time
 
@@ -15,7 +16,7 @@ MIN_ADVANCING_SHARE = 0.9
 
 
 class _Rank(NamedTuple):
-    """Lower is a better clock. A number with a unit is finer than a timestamp."""
+    """Lower is a better clock."""
 
     has_reversal: bool
     lacks_time_word: bool
@@ -23,7 +24,7 @@ class _Rank(NamedTuple):
     holds_stamps: bool
 
 
-def find_time_positions(table: Table, channels: Sequence[int]) -> tuple[list[int], list[int]]:
+def find_time_positions(table: Table, channels: Sequence[int], options: ReadOptions) -> tuple[list[int], list[int]]:
     """Return the time column of each channel, and the other columns that should show the same time.
 
     Both are empty if no column has timestamps, or a name or a unit that suggests a time.
@@ -32,15 +33,21 @@ def find_time_positions(table: Table, channels: Sequence[int]) -> tuple[list[int
     ranks = {position: rank for position in free if (rank := _rank_column(table, position)) is not None}
     if not ranks:
         return [], []
+    # An option shows which kind of column the user has in mind.
+    if options.time_format or options.timezone:
+        ranks = {position: rank for position, rank in ranks.items() if rank.holds_stamps} or ranks
+    elif options.time_unit:
+        numbers = {position: rank for position, rank in ranks.items() if not rank.holds_stamps} or ranks
+        ranks = {position: rank for position, rank in numbers.items() if rank.lacks_unit} or numbers
     best = min(ranks.values())
     # Equal columns that stand apart belong to their neighbours, as in "Time, valve, Time, level".
-    leaders = [position for position in ranks if ranks[position] == best != ranks.get(position - 1)]
+    leaders = [position for position in ranks if ranks[position] == best and ranks.get(position - 1) != best]
     if leaders[0] < min(channels) and not (len(leaders) > 1 and leaders[-1] == len(table.names) - 1):
         positions = [max(each for each in leaders if each < channel) for channel in channels]
     else:
         positions = [min((each for each in leaders if each > channel), default=leaders[-1]) for channel in channels]
-    others = [position for position, rank in ranks.items() if position not in leaders and not any(rank[:2])]
-    return positions, others
+    others = [position for position, rank in ranks.items() if not (rank.has_reversal or rank.lacks_time_word)]
+    return positions, [position for position in others if position not in leaders]
 
 
 def find_counter_position(table: Table, channels: Sequence[int]) -> int | None:
@@ -69,7 +76,7 @@ def get_first_cell(column: pd.Series) -> str:
 
 def list_stated_units(table: Table, position: int) -> set[str]:
     """Return the time units in a column's name, in the rows of metadata below that, and in its first cell."""
-    labels = [table.names[position], *(row[position] for row in table.metadata if position < len(row))]
+    labels = table.list_labels(position)
     if quantity := QUANTITY.fullmatch(get_first_cell(table.column(position))):
         labels.append(quantity[2])
     return set().union(*map(find_units, labels))
@@ -77,12 +84,10 @@ def list_stated_units(table: Table, position: int) -> set[str]:
 
 def _rank_column(table: Table, position: int) -> _Rank | None:
     """Return None unless the column may be a time."""
-    name, column = table.names[position], table.column(position)
+    name, column = table.list_labels(position)[0], table.column(position)
     if holds_stamps(column):
         is_constant = len(column) > 1 and (column.dropna() == column.dropna().iloc[:1].max()).all()
         return None if is_constant else _Rank(False, False, False, True)
-    if table.groups and not may_name_time(name.rpartition(".")[2]):  # the name of its struct says nothing
-        return None
     has_unit = bool(list_stated_units(table, position) - {UNKNOWN_UNIT})
     if not (has_unit or may_name_time(name)) or column.isna().all():
         return None

@@ -21,13 +21,13 @@ _TIME_WORD = re.compile(r"time|date|elapsed|epoch|stamp|zeit|temps")
 SECONDS_BY_CONVENTION = ("t", "time", "tout", "xvalue")  # the last two are defined so by Simulink and LabVIEW
 UNKNOWN_UNIT = "unknown"
 
-QUANTITY = re.compile(rf"(?i)([+-]?[\d.,]+(?:e[+-]?\d+)?) ?({_ANY_UNIT})")  # such as "0.5 sec"
-_TIME_OF_DAY = r"\d+:\d\d(?:[:.,]\d+){0,2}(?: ?[A-Za-z][\w/]*){0,2}(?: ?[+-][\d:]+)?"
+QUANTITY = re.compile(rf"^([+-]?[\d.,]+(?:[eE][+-]?\d+)?) ?((?i:{_ANY_UNIT}))$")  # such as "0.5 sec"
+_ANY_TIME = r"\d+:\d\d(?:[:.,]\d+){0,2}(?: ?[A-Za-z][\w/]*){0,2}(?: ?[+-][\d:]+)?"
 _DATE = r"\d{1,4}([-/.])(?:\d\d?|[A-Za-z]{3,9})\1\d{1,4}|\d{4}-\d\d|\d{8}(?=[T_])"
 _WORDED_DATE = r"(?:\d\d? [A-Za-z]{3,9}|[A-Za-z]{3,9}[-/. ]\d\d?,?)[-/. ]\d{2,4}"
 # Anything that has a time of day or a whole date, whether or not its format is known.
 STAMP = re.compile(
-    rf"(?:(?:[A-Za-z]{{3,9}},?[ ./-]+){{0,2}}\d[ \w./,-]{{0,30}}[ T_])?{_TIME_OF_DAY}(?: \d{{4}})?"
+    rf"(?:(?:[A-Za-z]{{3,9}},?[ ./-]+){{0,2}}\d[ \w./,-]{{0,30}}[ T_])?{_ANY_TIME}(?: \d{{4}})?"
     rf"|(?:{_DATE})(?:[ T_]\d\d?[-.h_]?\d\d(?:[-.m_]?\d\d)?[.\d]*Z?)?|{_WORDED_DATE}"
 )
 

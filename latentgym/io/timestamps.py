@@ -41,6 +41,8 @@ def convert_datetimes(stamps: pd.Series) -> Instants:
 
 def parse_with_format(text: pd.Series, time_format: str) -> Instants:
     """Return timestamps in a `strptime` format; NaN where one does not fit it."""
+    if label := {"%H:%M": "hh:mm", "%M:%S": "mm:ss"}.get(time_format):  # as an elapsed time, it may pass 24 or 60
+        return parse_stamps(text, label)[0]
     if re.fullmatch(r"(?:%[YymdHMS])+", time_format):  # read as a number, it has lost its leading zeros
         text = text.str.zfill(len(pd.Timestamp(0).strftime(time_format)))
     is_day_end = text.str.contains(r"\s24:00").to_numpy()  # midnight, written with the date before it
@@ -81,7 +83,7 @@ def parse_stamps(text: pd.Series, label: str) -> tuple[Instants, str]:
     if is_pair and not starts_with_minutes and not re.search(r"(?i)h\w*:m|hh_?mm", label):
         period = 60 * HOUR if np.nanmax(seconds) >= DAY else DAY
         doubt = f"{first} may be hours and minutes, or minutes and seconds. {STATE_FORMAT} as '%H:%M' or '%M:%S'"
-        return Instants(_unwrap_clock(seconds, period)), f"{doubt}, or the sample time with dt (--dt)"
+        return Instants(_unwrap_clock(seconds, period)), doubt
     return Instants(_unwrap_clock(seconds, HOUR if starts_with_minutes else DAY)), ""
 
 
@@ -90,7 +92,7 @@ def _parse_dated(text: pd.Series) -> tuple[Instants, str]:
 
     Read in another order, dates jump by a month or a year at each midnight. That tells nothing if rows are days apart.
     """
-    if re.match(r"\d{4}-\d\d|\d{8}T", text.dropna().iloc[0]):
+    if re.match(r"\d{4}-\d\d|\d{8}[T ]", text.dropna().iloc[0]):
         stamps = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
         if stamps.count() == text.count():
             return convert_datetimes(stamps), ""

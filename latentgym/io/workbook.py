@@ -4,6 +4,7 @@ import csv
 import io
 import zipfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def read_workbook(path: Path, options: ReadOptions) -> Table:
     for row in rows:
         cells = [" ".join(cell.splitlines()) if isinstance(cell, str) else cell for cell in row]
         writer.writerow(cells + [None] * (width - len(row)))
-    return read_text(lambda: io.StringIO(text.getvalue()), str(path), options, delimiter=",")
+    return read_text(lambda: io.StringIO(text.getvalue()), str(path), replace(options, delimiter=","))
 
 
 def _list_rows(sheet: Any) -> list[list[Any]]:

@@ -183,3 +183,26 @@ def test_input_past_the_limit_is_refused_before_it_is_copied():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1e8
+
+
+def test_a_remark_in_the_first_rows_loses_none(read):
+    events = pd.Series(["warm-up"] * 5).reindex(ROWS)
+    assert_signals(read(SIGNALS.assign(event=events, t=ROWS / 2)[["event", "t", "u", "y"]]), 0.5)
+
+
+def test_a_row_of_minima_is_not_a_unit(read):
+    assert_signals(read("Time,u,y\nMin,0,0\nMax,9,9\n" + BODY), 2)
+
+
+def test_of_two_time_columns_the_finer_one_or_the_one_that_an_option_fits_is_used(read):
+    stamps = pd.date_range("2026-01-01", periods=COUNT, freq="min")
+    assert_signals(read(SIGNALS.assign(stamp=stamps, runtime_h=(ROWS / 60).round(1))), 60)
+    assert_signals(read(SIGNALS.assign(stamp=stamps, elapsed_s=60 * ROWS), timezone="UTC"), 60)
+    assert_signals(read(SIGNALS.assign(timestamp=2000 * ROWS, elapsed_s=2 * ROWS), time_unit="ms"), 2)
+
+
+@pytest.mark.parametrize("date_format", ["%Y%m%d", "%d.%m.%Y"])
+def test_a_date_column_shows_an_outage_of_a_day(read, date_format):
+    stamps = pd.date_range("2026-01-13", periods=COUNT, freq="h")
+    frame = SIGNALS.assign(Date=stamps.strftime(date_format), Weekday=stamps.day_name(), Time=stamps.strftime("%X"))
+    assert np.isnan(read(frame.drop(range(10, 35))).y).sum() == 25

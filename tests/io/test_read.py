@@ -117,7 +117,8 @@ def test_empty_cells_and_dropped_rows_are_gaps(read):
 
 
 def test_a_row_of_nan_is_a_gap_not_an_empty_row(read):
-    assert len(read("Q1,T1\n1,2\nNaN,NaN\n\n3,4\n")) == 3
+    with pytest.warns(UserWarning, match="empty rows, as after row 3, were skipped"):
+        assert len(read("Q1,T1\n1,2\nNaN,NaN\n\n3,4\n")) == 3
 
 
 @pytest.mark.parametrize(
