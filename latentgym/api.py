@@ -1,8 +1,9 @@
 """The public names."""
 
+from latentgym.comparisons.batch import compare, compare_control, validate_estimator
+from latentgym.comparisons.online import compare_online
 from latentgym.control.base import Controller
 from latentgym.control.export import export_c
-from latentgym.control.loading import load
 from latentgym.control.lqg import LQG
 from latentgym.control.mpc import MPC
 from latentgym.control.vector_wrapper import VectorEstimatedState
@@ -25,8 +26,7 @@ from latentgym.evaluation.probes import probe_states
 from latentgym.evaluation.sweeps import sweep
 from latentgym.evaluation.trial import Trial
 from latentgym.io.reader import read
-from latentgym.reporting.comparisons import compare, compare_control, validate_estimator
-from latentgym.reporting.online import compare_online
+from latentgym.loading import load
 from latentgym.rollout.collector import DivergedError, collect, collect_episodes
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.system import LinearSystem

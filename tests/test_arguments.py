@@ -52,7 +52,7 @@ def test_loop_comparisons_pass_their_arguments_on(compare, tmp_path):
 
 
 def test_compare_control_takes_settings_and_episodes():
-    result = lg.compare_control("random", "ho-kalman", 900, 1, 100, settings={"order": 3}, episodes=3)
+    result = lg.compare_control("random", "ho-kalman", 900, 1, run_steps=100, settings={"order": 3}, episodes=3)
     assert result.table["state_size"].iloc[0] == 3 and "3 episodes" in result.title
 
 

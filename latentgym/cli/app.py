@@ -13,13 +13,13 @@ import latentgym as lg
 from latentgym.cli import options as o
 from latentgym.cli.output import check_targets, route_messages_to_stderr, show, show_progress
 from latentgym.envs.registry import CONTROLGYM_PLANTS, LINEAR_PDES, NONLINEAR_PDES, as_env, get_env_name
+lazy from latentgym.comparisons.batch import compare_on_log
 lazy from latentgym.evaluation.holdout import add_scores_to_verdict
 lazy from latentgym.evaluation.predictions import load_with_log, monitor_log, tabulate_predictions, tabulate_smoothed
 lazy from latentgym.evaluation.specs import as_estimator_specs
 lazy from latentgym.io.writing import write_csv, write_signals, write_trajectory
 lazy from latentgym.paper.experiments import reproduce as run_experiments
 lazy from latentgym.paper.protocol import Protocol
-lazy from latentgym.reporting.comparisons import compare_on_log
 
 app = typer.Typer(
     help="Learn a Kalman filter from one trajectory, compare it with the true one, and run it in a loop.",
@@ -101,10 +101,19 @@ def compare(
     lengths = None if steps is None else o.parse_counts(steps, "--steps")
     with show_progress("Comparing") as progress:
         result = lg.compare(
-            subject, o.split_names(*estimators or []), lengths, seeds, excitation, feedback=feedback,
-            settings=settings, holdout=holdout, jobs=jobs, cache=cache, progress=progress,
+            subject,
+            o.split_names(*estimators or []),
+            lengths,
+            seeds,
+            excitation=excitation,
+            feedback=feedback,
+            settings=settings,
+            holdout=holdout,
+            jobs=jobs,
+            cache=cache,
+            progress=progress,
             episodes=episodes,
-        )  # fmt: skip
+        )
     show(result, json, csv, plot, report)
 
 
@@ -127,11 +136,12 @@ def collect(
     if episodes is not None:
         paths = [out.with_stem(f"{out.stem}-{index:0{len(str(episodes - 1))}}") for index in range(episodes)]
     check_targets(paths)
-    made, rollout = _make_envs([env], env_settings)[0], (seed, excitation, scale, feedback)
+    made = _make_envs([env], env_settings)[0]
+    rollout: dict[str, Any] = {"scale": scale, "feedback": feedback, "hold": hold, "band": band}
     if episodes is None:
-        runs = [lg.collect(made, steps, *rollout, hold=hold, band=band)]
+        runs = [lg.collect(made, steps, seed, excitation, **rollout)]
     else:
-        runs = lg.collect_episodes(made, episodes, *rollout, max_steps=steps, hold=hold, band=band)
+        runs = lg.collect_episodes(made, episodes, seed, excitation, max_steps=steps, **rollout)
     for run, path in zip(runs, paths, strict=True):
         write_trajectory(run, path)
     written = paths[0] if len(paths) == 1 else f"{paths[0]} ... {paths[-1]}"
@@ -235,10 +245,19 @@ def control(
     chosen = o.split_names(*estimators or []) or (["kalman", "learned-kalman"] if is_all else None)
     with show_progress("Running loops") as progress:
         result = lg.compare_control(
-            _make_envs(targets, env_settings), chosen, steps, (1 if is_all else 3) if seeds is None else seeds,
-            output_weight=output_weight, input_weight=input_weight, scale="auto" if scale is None else scale,
-            jobs=jobs, cache=cache, progress=progress, episodes=episodes, controllers=factories,
-        )  # fmt: skip
+            _make_envs(targets, env_settings),
+            chosen,
+            steps,
+            (1 if is_all else 3) if seeds is None else seeds,
+            output_weight=output_weight,
+            input_weight=input_weight,
+            scale="auto" if scale is None else scale,
+            jobs=jobs,
+            cache=cache,
+            progress=progress,
+            episodes=episodes,
+            controllers=factories,
+        )
     show(result, json, csv, plot, None)
 
 
@@ -266,10 +285,19 @@ def compare_online(
     check_targets([json, csv, plot])
     with show_progress("Learning online") as progress:
         result = lg.compare_online(
-            _make_envs(targets or ["random"], env_settings), o.split_names(*estimators or []), steps, seeds,
-            initial_steps, gain_change, output_weight, input_weight, "auto" if scale is None else scale,
-            jobs=jobs, cache=cache, progress=progress,
-        )  # fmt: skip
+            _make_envs(targets or ["random"], env_settings),
+            o.split_names(*estimators or []),
+            steps,
+            seeds,
+            initial_steps=initial_steps,
+            gain_change=gain_change,
+            output_weight=output_weight,
+            input_weight=input_weight,
+            scale="auto" if scale is None else scale,
+            jobs=jobs,
+            cache=cache,
+            progress=progress,
+        )
     show(result, json, csv, plot, None)
 
 

@@ -50,6 +50,7 @@ class LQG(ModelController):
         output_weight: Any = 1.0,
         input_weight: Any = 1.0,
         setpoint: Any = None,
+        *,
         action_limit: Any = None,
         cost: tuple[Any, Any, Any] | None = None,
         adaptation: float | None = None,

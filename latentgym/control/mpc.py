@@ -57,6 +57,7 @@ class MPC(ModelController):
         horizon: int = 20,
         output_weight: Any = 1.0,
         input_weight: Any = 1.0,
+        *,
         rate_weight: Any = 0.0,
         setpoint: Any = None,
         action_limit: Any = None,

@@ -25,6 +25,7 @@ class VectorEstimatedState(gym.vector.VectorWrapper):
         self,
         env: gym.vector.VectorEnv[Any, Any, Any],
         estimator: Estimator,
+        *,
         include_raw: bool = False,
         normalise: Trajectory | list[Trajectory] | FeatureScale | None = None,
     ) -> None:

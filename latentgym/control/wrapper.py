@@ -62,6 +62,7 @@ class EstimatedState(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self,
         env: gym.Env,
         estimator: Estimator,
+        *,
         include_raw: bool = False,
         normalise: Trajectory | list[Trajectory] | FeatureScale | None = None,
     ) -> None:

@@ -43,6 +43,7 @@ class Trajectory:
         y: Any = None,
         x: Any = None,
         dt: float | None = None,
+        *,
         input_names: Sequence[str] | None = None,
         output_names: Sequence[str] | None = None,
         strictly_proper: bool = False,

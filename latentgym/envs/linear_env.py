@@ -43,6 +43,7 @@ class LinearEnv(gym.Env[Array, Any]):
         self,
         system: LinearSystem,
         cost: tuple[Any, Any, Any] | None = None,
+        *,
         initial_mean: Any = 0.0,
         initial_cov: Any = 0.0,
         action_limit: Any = None,

@@ -43,6 +43,7 @@ class AdaptiveKalman(LearnedKalman):
         self,
         order: int | None = None,
         max_order: int | None = None,
+        *,
         feedthrough: FeedthroughOption = None,
         intercept: bool | None = None,
     ) -> None:

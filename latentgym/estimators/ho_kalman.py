@@ -40,6 +40,7 @@ class HoKalman(StateSpaceEstimator):
         self,
         order: int | None = None,
         history: int | None = None,
+        *,
         feedthrough: FeedthroughOption = None,
         intercept: bool | None = None,
     ) -> None:

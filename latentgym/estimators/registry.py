@@ -84,7 +84,7 @@ def find_plugin(name: str) -> Plugin:
     return get_plugins()[as_choice(name, "estimator", get_plugins())]
 
 
-def register_estimator(name: str, factory: Callable[..., Estimator], needs_system: bool = False) -> None:
+def register_estimator(name: str, factory: Callable[..., Estimator], *, needs_system: bool = False) -> None:
     """Make `factory()` available by name. With `needs_system`, it is called as `factory(system)`."""
     if not (isinstance(name, str) and name and callable(factory)):
         raise ValueError("register_estimator takes a name and a class or function that returns an Estimator.")

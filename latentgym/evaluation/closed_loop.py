@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 lazy from scipy.optimize import Bounds
 
-from latentgym.control.loading import CONTROLLERS
 from latentgym.control.lqg import LQG
 from latentgym.core.linalg import compute_spectral_radius
 from latentgym.core.riccati import MARGINAL_DISCOUNT
@@ -19,6 +18,7 @@ from latentgym.envs.wrappers import get_action_bounds, get_sizes, has_continuous
 from latentgym.estimators.base import Estimator, get_parameters
 from latentgym.estimators.kalman import Kalman
 from latentgym.evaluation.trial import Scorer, Trial
+from latentgym.loading import CONTROLLERS
 from latentgym.rollout.collector import Collector, DivergedError, collect
 from latentgym.statespace.regulator import close_loop
 
@@ -107,7 +107,15 @@ class LoopCost:
         a random start would outweigh the noise. Without process noise the start is all that there is to control."""
         env, steps, system = trial.env, self.steps or LINEAR_RUN_STEPS, trial.env.system
         start = (0.0, 0.0) if system.W.any() else (env.initial_mean, env.initial_cov)
-        plant = LinearEnv(system, None, start[0], start[1], settings["action_limit"], env.noise, env.noise_map)
+        plant = LinearEnv(
+            system,
+            None,
+            initial_mean=start[0],
+            initial_cov=start[1],
+            action_limit=settings["action_limit"],
+            noise=env.noise,
+            noise_map=env.noise_map,
+        )
         first = steps // 10 * bool(system.W.any())
 
         def run(controller: Any) -> dict[str, Any]:

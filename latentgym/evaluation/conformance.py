@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from latentgym.control.loading import load
 from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory
 from latentgym.envs.linear_env import LinearEnv
 from latentgym.envs.random_system import make_random_env
 from latentgym.estimators.base import Estimator
+from latentgym.loading import load
 from latentgym.rollout.collector import collect
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.system import LinearSystem

@@ -5,7 +5,6 @@ from typing import Any
 
 import pandas as pd
 
-from latentgym.control.loading import load
 from latentgym.core.validation import Mask
 from latentgym.data.channels import make_default_names
 from latentgym.data.trajectory import Trajectory
@@ -15,6 +14,7 @@ from latentgym.estimators.base import Estimator
 from latentgym.io.options import ReadOptions
 from latentgym.io.reader import read_runs
 from latentgym.io.writing import make_signal_frame
+from latentgym.loading import load
 from latentgym.statespace.smoothing import smooth_outputs
 
 

@@ -113,6 +113,7 @@ def probe_states(
     encoder: Estimator | Encoder,
     env: gym.Env | str,
     seed: int = 0,
+    *,
     scale: ArrayLike = 1.0,
     feedback: bool | None = None,
     get_state: StateGetter | None = None,

@@ -71,7 +71,15 @@ class Regret:
     def __call__(self, trial: Trial) -> Scorer:
         env, steps, gain = trial.env, self.total_steps - trial.steps, self.gain_change
         settings = get_design_settings(env, self.output_weight, self.input_weight)
-        rest = LinearEnv(env.system, None, 0.0, 0.0, settings["action_limit"], env.noise, env.noise_map)
+        rest = LinearEnv(
+            env.system,
+            None,
+            initial_mean=0.0,
+            initial_cov=0.0,
+            action_limit=settings["action_limit"],
+            noise=env.noise,
+            noise_map=env.noise_map,
+        )
         plant, true_filter = rest if gain is None else GainChange(rest, steps // 2, gain), Kalman(env.system)
         run = replace(collect(plant, steps, trial.make_test_seed(4), **trial.rollout), x=None)
         gains = np.where(np.arange(steps) < steps // 2, 1.0, 1.0 if gain is None else gain)[:, None]

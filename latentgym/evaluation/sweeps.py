@@ -132,6 +132,7 @@ def sweep(
     steps: int | Iterable[int] | None = None,
     seeds: int | Iterable[int] = 5,
     measure: Measure | None = None,
+    *,
     jobs: int | None = None,
     cache: PathLike | None = None,
     progress: Progress | None = None,

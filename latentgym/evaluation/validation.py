@@ -59,7 +59,7 @@ def score_horizons(
     if (model := getattr(estimator, "model_", None)) is not None:
         model.check_sample_time(runs[0].dt)
         runs = [
-            Trajectory(u, y, None, runs[0].dt, model.input_names, model.output_names)
+            Trajectory(u, y, None, runs[0].dt, input_names=model.input_names, output_names=model.output_names)
             for u, y in map(model.select_signals, runs)
         ]
     if estimator.is_adaptive and model is not None:  # its own predictions would learn from these data

@@ -72,7 +72,16 @@ def read_run(source: Any, options: ReadOptions) -> Trajectory:
         y[:, is_present] = signals[:, input_count:]
     input_names, output_names = ([channel.name for channel in group] for group in (inputs, outputs))
     time_unit = _get_time_unit(clocks, dt) if clocks else table.time_unit
-    run = Trajectory(signals[:, :input_count], y, None, dt, input_names, output_names, table.strictly_proper, time_unit)
+    run = Trajectory(
+        signals[:, :input_count],
+        y,
+        None,
+        dt,
+        input_names=input_names,
+        output_names=output_names,
+        strictly_proper=table.strictly_proper,
+        time_unit=time_unit,
+    )
     return _report_run(run, table.source, origin)
 
 

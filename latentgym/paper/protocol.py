@@ -57,9 +57,9 @@ class Protocol:
         return TwoLayerAR(history, horizon, hidden, self.solver, intercept=False, **recipe)
 
     def sweep(
-        self, envs: Any, estimators: Any, measure: Any, seeds: int, steps: Any = STEPS, **rollout: Any
+        self, envs: Any, estimators: Any, measure: Any, seeds: int, *, steps: Any = STEPS, **rollout: Any
     ) -> pd.DataFrame:
-        runs = sweep(envs, estimators, steps, self.seeds or seeds, measure, self.jobs, self.cache, **rollout)
+        runs = sweep(envs, estimators, steps, self.seeds or seeds, measure, jobs=self.jobs, cache=self.cache, **rollout)
         if (failed := runs[runs["error"] != ""]).size:
             raise ValueError(
                 f"{failed['estimator'].iloc[0]} failed on {failed['env'].iloc[0]}: {failed['error'].iloc[0]}"

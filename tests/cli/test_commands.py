@@ -62,7 +62,10 @@ def test_fit_then_predict_by_name(run):
 def test_fit_takes_every_argument_of_learned_kalman(run):
     options = "--order 1 --history 3 --feedthrough-inputs Q1 --no-intercept --no-polish --no-remove-spikes"
     run(f"fit log.csv --inputs Q1 --outputs T1 -o model.npz {options}")
-    assert lg.load("model.npz").settings() == lg.LearnedKalman(1, 3, ["Q1"], False, False, False).settings()
+    assert (
+        lg.load("model.npz").settings()
+        == lg.LearnedKalman(1, 3, feedthrough=["Q1"], intercept=False, polish=False, remove_spikes=False).settings()
+    )
 
 
 def test_predict_refuses_another_sample_time(run):
@@ -187,7 +190,17 @@ def test_compare_online_passes_its_options_on(run, tmp_path):
         "--initial-steps 300 --gain-change 0.5 --output-weight 2 --input-weight 3 --scale 2 --jobs 1 --cache cache"
     )
     printed = json.loads(run(f"compare-online --steps 900 --seeds 1 -e adaptive-kalman {options} --json"))
-    expected = lg.compare_online("random", "adaptive-kalman", 900, 1, 300, 0.5, 2.0, 3.0, 2.0).table["control_regret"]
+    expected = lg.compare_online(
+        "random",
+        "adaptive-kalman",
+        900,
+        1,
+        initial_steps=300,
+        gain_change=0.5,
+        output_weight=2.0,
+        input_weight=3.0,
+        scale=2.0,
+    ).table["control_regret"]
     assert printed["table"][0]["control_regret"] == pytest.approx(expected.iloc[0]) and any(
         (tmp_path / "cache").iterdir()
     )
@@ -198,10 +211,16 @@ def test_env_commands_pass_their_options_on(run, tmp_path):
     assert np.abs(lg.load("run.npz").u) == pytest.approx(2**0.5)
     shared = "random --steps 500 --seeds 1 -e ho-kalman --jobs 1 --cache cache --json"
     printed = json.loads(run(f"compare {shared} --excitation chirp"))["table"][0]["excess_error"]
-    assert printed == pytest.approx(lg.compare("random", "ho-kalman", 500, 1, "chirp").table["excess_error"].iloc[0])
+    assert printed == pytest.approx(
+        lg.compare("random", "ho-kalman", 500, 1, excitation="chirp").table["excess_error"].iloc[0]
+    )
     printed = json.loads(run(f"control {shared} --output-weight 2 --input-weight 3 --scale 2"))["table"][0]["cost"]
     assert printed == pytest.approx(
-        lg.compare_control("random", "ho-kalman", 500, 1, None, 2.0, 3.0, 2.0).table["cost"].iloc[0]
+        lg.compare_control(
+            "random", "ho-kalman", 500, 1, run_steps=None, output_weight=2.0, input_weight=3.0, scale=2.0
+        )
+        .table["cost"]
+        .iloc[0]
     )
     run("reproduce truncation --solver adam --jobs 1 --cache cache")
     with pytest.raises(SystemExit, match="Unknown solver"):

@@ -96,7 +96,15 @@ def test_mpc_matches_an_independent_optimiser(has_preview):
     constraint = {"type": "ineq", "fun": lambda u: rows @ u + limits, "jac": lambda u: rows}
     expected = minimize(compute_cost, np.zeros(steps), bounds=Bounds(0, 0.9), constraints=constraint, tol=1e-12).x
     controller = lg.MPC(
-        MODEL, 40, 1, 0.1, 0.5, 6, action_limit=Bounds(2, 2.9), rate_limit=0.3, output_limit=Bounds(-np.inf, 6.01)
+        MODEL,
+        40,
+        1,
+        0.1,
+        rate_weight=0.5,
+        setpoint=6,
+        action_limit=Bounds(2, 2.9),
+        rate_limit=0.3,
+        output_limit=Bounds(-np.inf, 6.01),
     )
     act = (lambda t, y: controller.act(y, preview=5 + setpoints[t:])) if has_preview else None
     np.testing.assert_allclose(run_model(controller, act=act)[1][:25] - 2, expected[:25], atol=2e-3)
@@ -171,7 +179,7 @@ def test_estimators_and_controllers_combine():
             return np.zeros(2)
 
     controllers = {"lqg": "lqg", "mpc": "mpc", "idle": lambda estimator: Idle()}
-    table = lg.compare_control("random", ["kalman"], 500, 1, 500, controllers=controllers, jobs=1).table
+    table = lg.compare_control("random", ["kalman"], 500, 1, run_steps=500, controllers=controllers, jobs=1).table
     assert table.loc["kalman + mpc", "cost_ratio"] == pytest.approx(1)
     assert table.loc["kalman + idle", "zero_action_ratio"] == pytest.approx(1)
     assert isinstance(Idle(), lg.Controller)

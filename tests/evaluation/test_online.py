@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import latentgym as lg
-from latentgym.evaluation.recursive_least_squares import RecursiveLeastSquares
+from latentgym.estimators.recursive_least_squares import RecursiveLeastSquares
 
 
 @pytest.mark.parametrize("forgetting", [1.0, 0.98])

@@ -34,6 +34,7 @@ class SequenceEstimator(Estimator):
         self,
         module: Any,
         horizon: int = 5,
+        *,
         context: int = 32,
         iterations: int = 1000,
         batch_size: int = 32,
@@ -189,7 +190,15 @@ class GRUEstimator(SequenceEstimator):
         learning_rate: float = 0.01,
         seed: int = 0,
     ) -> None:
-        super().__init__(None, horizon, context, iterations, batch_size, learning_rate, seed)
+        super().__init__(
+            None,
+            horizon,
+            context=context,
+            iterations=iterations,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            seed=seed,
+        )
         self.hidden = hidden
 
     def _make_module(self, channels: int) -> torch.nn.Module:

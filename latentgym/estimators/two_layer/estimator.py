@@ -75,6 +75,7 @@ class TwoLayerAR(ModelEstimator):
         horizon: int | None = None,
         hidden: int | None = None,
         solver: str = "exact",
+        *,
         intercept: bool = True,
         epochs: int = 150,
         batch_size: int = 64,

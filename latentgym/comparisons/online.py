@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
+from latentgym.comparisons.batch import describe_feedback, make_title
 from latentgym.core.files import PathLike
 from latentgym.core.validation import as_count, as_vector
+from latentgym.estimators.recursive_least_squares import RecursiveLeastSquares
 from latentgym.evaluation.aggregation import aggregate_runs
-from latentgym.evaluation.recursive_least_squares import RecursiveLeastSquares
 from latentgym.evaluation.regret import FINAL_STEPS, Regret
 from latentgym.evaluation.specs import as_estimator_specs
 from latentgym.evaluation.sweeps import Progress, as_labelled_envs, has_true_filters, run_sweep
-from latentgym.reporting.comparisons import describe_feedback, make_title
 from latentgym.reporting.results import Column, Comparison, LazyPlot
 
 MIN_RUN_STEPS = 100
@@ -29,6 +29,7 @@ def compare_online(
     estimators: Any = None,
     steps: int = 20_000,
     seeds: int | Iterable[int] = 3,
+    *,
     initial_steps: int = 500,
     gain_change: float | None = None,
     output_weight: Any = None,

@@ -1,0 +1,1 @@
+"""`lg.compare` and its relatives: they run an evaluation, and return its results as a table."""
