@@ -2,9 +2,9 @@ PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
-demo: $(VENV)/.ready
+demo: $(VENV)/.base
 	$(BIN)/latentgym compare umv ac6 random
 
 test: $(VENV)/.ready
@@ -15,6 +15,9 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.ready
+	$(BIN)/zensical build --clean --strict
 
 # DATA is an optional directory of measured data; see benchmarks/measured.py.
 bench: $(VENV)/.ready
@@ -32,8 +35,13 @@ bench: $(VENV)/.ready
 	$(BIN)/python benchmarks/ablations.py $(if $(DATA),--data "$(DATA)")
 
 # ControlGym pins an old Gymnasium and NumPy, yet runs on the newest: hence --no-deps.
-$(VENV)/.ready: pyproject.toml
+$(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q -e .
 	$(BIN)/pip install -q --no-deps controlgym==1.0.0
+	touch $@
+
+# The development tools and every extra, PyTorch among them.
+$(VENV)/.ready: $(VENV)/.base
+	$(BIN)/pip install -q -e ".[dev]"
 	touch $@

@@ -1,3 +1,5 @@
+"""Runs the command, as `python -m latentgym`."""
+
 from latentgym.cli.app import main
 
 main()

@@ -1,5 +1,4 @@
 import re
-import runpy
 import shlex
 import shutil
 import sys
@@ -7,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
+import latentgym as lg
 from latentgym.cli.app import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), ROOT / "CONTRIBUTING.md"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -25,7 +25,7 @@ def test_every_snippet_runs(page, tmp_path, monkeypatch):
             exec(compile(code, page.name, "exec"), names)
         for line in code.splitlines() if language == "bash" else ():
             words = shlex.split(line, comments=True)
-            if words in (["make", "demo"], ["make", "test"]):
+            if words[0] == "make":
                 continue
             assert words[0] == "latentgym"
             monkeypatch.setattr(sys, "argv", words)
@@ -40,6 +40,11 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_api_reference_is_current():
-    generator = runpy.run_path(ROOT / "docs" / "make_api.py")
-    assert generator["make_page"]() == generator["PATH"].read_text("utf-8"), "run python docs/make_api.py"
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: latentgym\.api\.(\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == sorted(lg.__all__)
+
+
+def test_the_site_has_every_page():
+    listed = re.findall(r"[\w/-]+\.md", (ROOT / "zensical.toml").read_text("utf-8"))
+    assert sorted(ROOT / "docs" / name for name in listed) == sorted((ROOT / "docs").rglob("*.md"))

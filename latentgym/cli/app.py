@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Context, Option
 
 import latentgym as lg
-from latentgym.cli import options as o
+from latentgym.cli import options
 from latentgym.cli.output import check_targets, route_messages_to_stderr, show, show_progress
 from latentgym.envs.registry import CONTROLGYM_PLANTS, LINEAR_PDES, NONLINEAR_PDES, as_env, get_env_name
 lazy from latentgym.comparisons.batch import compare_on_log
@@ -27,6 +27,19 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
+        print(f"latentgym {lg.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _take_global_options(
+    version: Annotated[bool, Option("--version", help="Show the version.", callback=_print_version)] = False,
+) -> None:
+    """Declare the options that come before a command. Each acts through its own callback."""
 
 
 @app.command("list")
@@ -48,7 +61,7 @@ def _make_envs(targets: list[str], settings: list[str] | None) -> list[Any]:
     if any(":" in target for target in targets):
         sys.path.append(str(Path.cwd()))  # the module of module:id; last, so that it shadows no library
     names = CONTROLGYM_PLANTS if targets == ["all"] else targets
-    return [as_env(name, **o.parse_env_settings(settings)) for name in names]
+    return [as_env(name, **options.parse_env_settings(settings)) for name in names]
 
 
 def _import_function(name: str) -> Any:
@@ -65,7 +78,7 @@ def _is_file(target: str) -> bool:
 
 
 @app.command()
-@o.expand_option_groups
+@options.expand_option_groups
 def compare(
     context: Context,
     reading: dict[str, Any],
@@ -73,36 +86,38 @@ def compare(
     targets: Annotated[
         list[str] | None, Argument(help="Env names (random by default), or the log files of one experiment.")
     ] = None,
-    estimators: o.Estimators = None,
-    steps: o.Lengths = None,
-    episodes: o.Episodes = None,
-    seeds: o.Seeds = None,
-    excitation: o.Excitation = "gaussian",
+    estimators: options.Estimators = None,
+    steps: options.Lengths = None,
+    episodes: options.Episodes = None,
+    seeds: options.Seeds = None,
+    excitation: options.Excitation = "gaussian",
     feedback: Annotated[bool | None, Option(help="Collect under the true LQG; by default only if needed.")] = None,
-    env_settings: o.EnvSettings = None,
-    jobs: o.Jobs = None,
-    cache: o.Cache = None,
-    holdout: o.Holdout = None,
-    json: o.Json = None,
-    csv: o.Csv = None,
-    plot: o.Plot = None,
-    report: o.Report = None,
+    env_settings: options.EnvSettings = None,
+    jobs: options.Jobs = None,
+    cache: options.Cache = None,
+    holdout: options.Holdout = None,
+    json: options.Json = None,
+    csv: options.Csv = None,
+    plot: options.Plot = None,
+    report: options.Report = None,
 ) -> None:
     """Fit every estimator on the same data, and score them side by side."""
     targets = targets or ["random"]
     files = [Path(target) for target in targets if _is_file(target)]
     check_targets([json, csv, plot, report], files)
     if files:
-        o.refuse_options(context, ["env_settings"], "this applies to an env, not to logged data.")
+        options.refuse_options(context, ["env_settings"], "this applies to an env, not to logged data.")
         subject: Any = lg.read(targets, **reading)
     else:
-        o.refuse_options(context, o.READ_OPTIONS, f"these apply to a log, and there is no file {targets[0]}.")
+        options.refuse_options(
+            context, options.READ_OPTIONS, f"these apply to a log, and there is no file {targets[0]}."
+        )
         subject = _make_envs(targets, env_settings)
-    lengths = None if steps is None else o.parse_counts(steps, "--steps")
+    lengths = None if steps is None else options.parse_counts(steps, "--steps")
     with show_progress("Comparing") as progress:
         result = lg.compare(
             subject,
-            o.split_names(*estimators or []),
+            options.split_names(*estimators or []),
             lengths,
             seeds,
             excitation=excitation,
@@ -121,15 +136,15 @@ def compare(
 def collect(
     env: Annotated[str, Argument(help="An env's name.")],
     out: Annotated[Path, Option("--out", "--output", "-o", help="The .npz or .csv file to write.")],
-    steps: o.Steps = None,
-    episodes: o.Episodes = None,
+    steps: options.Steps = None,
+    episodes: options.Episodes = None,
     seed: int = 0,
-    excitation: o.Excitation = "gaussian",
+    excitation: options.Excitation = "gaussian",
     scale: Annotated[float, Option(help="Multiplies the excitation.")] = 1.0,
     hold: Annotated[int | None, Option(help="The samples for which prbs holds each sign.")] = None,
     band: Annotated[tuple[float, float] | None, Option(help="The multisine's frequency range, in rad/s.")] = None,
     feedback: Annotated[bool, Option(help="Add the excitation to the true system's LQG.")] = False,
-    env_settings: o.EnvSettings = None,
+    env_settings: options.EnvSettings = None,
 ) -> None:
     """Write one excited trajectory of an env, or a numbered file for each episode."""
     paths = [out]
@@ -149,15 +164,15 @@ def collect(
 
 
 @app.command()
-@o.expand_option_groups
+@options.expand_option_groups
 def fit(
     reading: dict[str, Any],
     settings: dict[str, Any],
     files: Annotated[list[Path], Argument(help="Log files; each is one run.")],
     out: Annotated[Path | None, Option("--out", "--output", "-o", help="The .npz file for the model.")] = None,
     estimator: Annotated[str, Option("--estimator", "-e", help="See `latentgym list`.")] = "learned-kalman",
-    holdout: o.Holdout = None,
-    report: o.Report = None,
+    holdout: options.Holdout = None,
+    report: options.Report = None,
 ) -> None:
     """Learn a filter from logs: score it on their tail, then fit it again on everything."""
     check_targets([out, report], files)
@@ -175,12 +190,12 @@ def fit(
 
 
 @app.command()
-@o.expand_option_groups
+@options.expand_option_groups
 def predict(
     reading: dict[str, Any],
     model: Annotated[Path, Argument(help="A file from `latentgym fit`.")],
     file: Annotated[Path, Argument(help="A log with the model's columns.")],
-    out: Annotated[Path, Option("--out", "--output", "-o", help="The CSV file to write.")] = o.STDOUT,
+    out: Annotated[Path, Option("--out", "--output", "-o", help="The CSV file to write.")] = options.STDOUT,
     smooth: Annotated[bool, Option("--smooth", help="Write the outputs with gaps filled from both sides.")] = False,
     monitor: Annotated[
         bool, Option("--monitor", help="Report changes of the plant, and add the column `alarm`.")
@@ -194,55 +209,57 @@ def predict(
         is_alarmed, lines = monitor_log(estimator, run)
         table.insert(table.shape[1], "alarm", is_alarmed.astype(int), allow_duplicates=True)
         print(*lines, sep="\n", file=sys.stderr)
-    if out == o.STDOUT:
+    if out == options.STDOUT:
         write_csv(table, None)
     else:
         write_signals(table, out)
 
 
 @app.command()
-@o.expand_option_groups
+@options.expand_option_groups
 def validate(
     reading: dict[str, Any],
     model: Annotated[Path, Argument(help="A file from `latentgym fit`.")],
     files: Annotated[list[Path], Argument(help="Logs with the model's columns; each is one run.")],
     horizons: Annotated[str, Option(help="Prediction horizons in samples, with commas between.")] = "1,10",
-    json: o.Json = None,
-    csv: o.Csv = None,
-    plot: o.Plot = None,
-    report: o.Report = None,
+    json: options.Json = None,
+    csv: options.Csv = None,
+    plot: options.Plot = None,
+    report: options.Report = None,
 ) -> None:
     """Score a saved model on new logs, without refitting it."""
     check_targets([json, csv, plot, report], [model, *files])
     estimator, runs = load_with_log(model, files, **reading)
-    show(lg.validate_estimator(estimator, runs, o.parse_counts(horizons, "--horizons")), json, csv, plot, report)
+    show(lg.validate_estimator(estimator, runs, options.parse_counts(horizons, "--horizons")), json, csv, plot, report)
 
 
 @app.command()
 def control(
     targets: Annotated[list[str], Argument(help="Env names, or `all` for ControlGym's 37 plants.")],
-    estimators: o.Estimators = None,
-    steps: o.Steps = None,
-    episodes: o.Episodes = None,
+    estimators: options.Estimators = None,
+    steps: options.Steps = None,
+    episodes: options.Episodes = None,
     seeds: Annotated[int | None, Option(help="How many seeds: 3, or 1 for `all`.")] = None,
     controllers: Annotated[
         str, Option("--controllers", "--controller", "-c", help="lqg, mpc or module:function, with commas between.")
     ] = "lqg",
-    output_weight: o.Weight = None,
-    input_weight: o.Weight = None,
-    scale: o.Scale = None,
-    env_settings: o.EnvSettings = None,
-    jobs: o.Jobs = None,
-    cache: o.Cache = None,
-    json: o.Json = None,
-    csv: o.Csv = None,
-    plot: o.Plot = None,
+    output_weight: options.Weight = None,
+    input_weight: options.Weight = None,
+    scale: options.Scale = None,
+    env_settings: options.EnvSettings = None,
+    jobs: options.Jobs = None,
+    cache: options.Cache = None,
+    json: options.Json = None,
+    csv: options.Csv = None,
+    plot: options.Plot = None,
 ) -> None:
     """Run each estimator's controller on the true plant, under the same noise."""
     check_targets([json, csv, plot])
-    factories = {name: _import_function(name) if ":" in name else name for name in o.split_names(controllers) or []}
+    factories = {
+        name: _import_function(name) if ":" in name else name for name in options.split_names(controllers) or []
+    }
     is_all = targets == ["all"]
-    chosen = o.split_names(*estimators or []) or (["kalman", "learned-kalman"] if is_all else None)
+    chosen = options.split_names(*estimators or []) or (["kalman", "learned-kalman"] if is_all else None)
     with show_progress("Running loops") as progress:
         result = lg.compare_control(
             _make_envs(targets, env_settings),
@@ -271,22 +288,22 @@ def compare_online(
     initial_steps: Annotated[int, Option(help="Samples in the first fit.")] = 500,
     seeds: Annotated[int, Option(help="How many seeds.")] = 3,
     gain_change: Annotated[float | None, Option(help="Multiplies the inputs' gain halfway through.")] = None,
-    output_weight: o.Weight = None,
-    input_weight: o.Weight = None,
-    scale: o.Scale = None,
-    env_settings: o.EnvSettings = None,
-    jobs: o.Jobs = None,
-    cache: o.Cache = None,
-    json: o.Json = None,
-    csv: o.Csv = None,
-    plot: o.Plot = None,
+    output_weight: options.Weight = None,
+    input_weight: options.Weight = None,
+    scale: options.Scale = None,
+    env_settings: options.EnvSettings = None,
+    jobs: options.Jobs = None,
+    cache: options.Cache = None,
+    json: options.Json = None,
+    csv: options.Csv = None,
+    plot: options.Plot = None,
 ) -> None:
     """Learn while running, and sum the regret against the true filter and LQG."""
     check_targets([json, csv, plot])
     with show_progress("Learning online") as progress:
         result = lg.compare_online(
             _make_envs(targets or ["random"], env_settings),
-            o.split_names(*estimators or []),
+            options.split_names(*estimators or []),
             steps,
             seeds,
             initial_steps=initial_steps,
@@ -327,8 +344,8 @@ def reproduce(
         "results"
     ),
     seeds: Annotated[int | None, Option(min=1, help="How many seeds, in place of each experiment's own.")] = None,
-    jobs: o.Jobs = None,
-    cache: o.Cache = None,
+    jobs: options.Jobs = None,
+    cache: options.Cache = None,
 ) -> None:
     """Run the paper's experiments, and tests of its theory."""
     for result in run_experiments(experiments, Protocol(solver, seeds, jobs, cache), out):
@@ -337,10 +354,10 @@ def reproduce(
 
 
 def main() -> None:
-    """Bad input ends with its cause on standard error, not with a traceback."""
+    """Run the command line. Bad input ends with its cause on standard error, not with a traceback."""
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     route_messages_to_stderr()
     try:
-        app(o.insert_default_paths(sys.argv[1:]), prog_name="latentgym")
+        app(options.insert_default_paths(sys.argv[1:]), prog_name="latentgym")
     except (ValueError, ImportError, OSError, MemoryError) as error:
         sys.exit(f"Error: {str(error) or 'there is not enough memory.'}")

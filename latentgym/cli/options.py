@@ -152,6 +152,7 @@ def refuse_options(context: Context, names: Iterable[str], reason: str) -> None:
 
 
 def parse_counts(text: str, flag: str) -> list[int]:
+    """Return the numbers in `text`, such as "1000,10000", which was given for the option `flag`."""
     try:
         return [int(count) for count in text.split(",")]
     except ValueError:
@@ -159,6 +160,7 @@ def parse_counts(text: str, flag: str) -> list[int]:
 
 
 def parse_env_settings(pairs: list[str] | None) -> dict[str, Any]:
+    """Return the arguments in `pairs` of the form name=value. A value that is not JSON stays text."""
     settings = {}
     for pair in pairs or []:
         name, equals, text = pair.partition("=")
@@ -172,8 +174,9 @@ def parse_env_settings(pairs: list[str] | None) -> dict[str, Any]:
 
 
 def insert_default_paths(arguments: list[str]) -> list[str]:
-    """Lets --json, --csv and --plot stand without a path, which Typer cannot express."""
-    defaults, completed = {"--json": "-", "--csv": "-", "--plot": "plot.png"}, []
+    """Let --json, --csv and --plot stand without a path, which Typer cannot express."""
+    defaults = {"--json": "-", "--csv": "-", "--plot": "plot.png"}
+    completed = []
     for argument, following in zip(arguments, [*arguments[1:], "--"], strict=False):
         completed.append(argument)
         if argument in defaults and following.startswith("-") and following != "-":

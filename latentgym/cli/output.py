@@ -8,7 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+lazy from rich.console import Console
+lazy from rich.progress import Progress
+
 from latentgym.cli.options import STDOUT
+from latentgym.core.files import validate_output_path, write_atomically
 
 
 def route_messages_to_stderr() -> None:
@@ -20,9 +24,7 @@ def route_messages_to_stderr() -> None:
 
 
 def check_targets(targets: Iterable[Path | None], sources: Iterable[Path] = ()) -> None:
-    """Before any work: each output can be written, and is neither an input nor another output."""
-    from latentgym.core.files import validate_output_path
-
+    """Raise ValueError unless each of `targets` can be written, and is neither a source nor another target."""
     taken = [Path(source) for source in sources]
     for target in targets:
         if target is not None and target != STDOUT:
@@ -34,13 +36,11 @@ def check_targets(targets: Iterable[Path | None], sources: Iterable[Path] = ()) 
 
 @contextmanager
 def show_progress(label: str) -> Iterator[Callable[[int, int], None]]:
-    """On standard error: a bar on a terminal, and elsewhere a line now and then once a run is long."""
-    from rich.console import Console
-    from rich.progress import Progress
-
+    """Yield a function of (done, total) that draws a bar on a terminal, and elsewhere prints a line every 10 s."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task, reported = bar.add_task(label, total=None), console.get_time()
+        task = bar.add_task(label, total=None)
+        reported = console.get_time()
 
         def update(done: int, total: int) -> None:
             nonlocal reported
@@ -54,8 +54,6 @@ def show_progress(label: str) -> Iterator[Callable[[int, int], None]]:
 
 def show(comparison: Any, json: Path | None, csv: Path | None, plot: Path | None, report: Path | None) -> None:
     """Print the table, unless JSON or CSV takes its place, and write the files that were asked for."""
-    from latentgym.core.files import write_atomically
-
     if STDOUT not in (json, csv):
         print(comparison)
     if json == STDOUT:

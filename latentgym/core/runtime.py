@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import logging
 import threading
 import warnings
 from collections.abc import Callable
@@ -9,26 +10,52 @@ from types import ModuleType
 from typing import Any, cast
 
 lazy import numba
+lazy import numba.core.event
 lazy from threadpoolctl import OpenBLASController, ThreadpoolController
 
-_CONTROLGYM = " && pip install --no-deps controlgym==1.0.0"  # its own pins cannot be met; see pyproject.toml
+# ControlGym pins a NumPy that has no build for this Python, yet runs on the newest.
+_INSTALL_ARGUMENTS = {"controlgym": "--no-deps controlgym==1.0.0"}
 
 
 def import_optional(module: str, extra: str) -> ModuleType:
-    """Import an optional package, or raise an ImportError that says how to install it."""
+    """Import `module`, which belongs to the optional dependencies `extra`.
+
+    Raises:
+        ImportError: if it or one of its own dependencies is missing. The message gives the command that installs it.
+    """
     try:
         # Importing ControlGym turns every warning in the process into an error.
         with warnings.catch_warnings():
             return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        missing = (error.name or module).partition(".")[0]
         raise ImportError(
-            f"This needs {error.name or module}, which is optional (latentgym[{extra}]). "
-            f'In your latentgym checkout, run: pip install ".[{extra}]"{_CONTROLGYM * (extra == "controlgym")}'
+            f"This needs {missing}, which is optional (latentgym[{extra}]). "
+            f"Install it with: pip install {_INSTALL_ARGUMENTS.get(missing, missing)}"
         ) from error
+
+
+@functools.cache
+def _announce_compilation() -> None:
+    """Log one line when numba first compiles a kernel of this package. A kernel from its cache logs nothing."""
+
+    class Announcer(numba.core.event.Listener):  # type: ignore[misc]
+        has_announced = False
+
+        def on_start(self, event: Any) -> None:
+            if not self.has_announced and event.data["dispatcher"].__module__.startswith("latentgym."):
+                self.has_announced = True
+                logging.getLogger("latentgym").info("Compiling with numba. This takes some seconds, at first use only.")
+
+        def on_end(self, event: Any) -> None:
+            pass
+
+    numba.core.event.register("numba:compile", Announcer())
 
 
 def compile_kernel[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Compile with numba on first use, with a disk cache where a directory is writable."""
+    _announce_compilation()
     # Reordering sums lets loops vectorise; the other fast-math flags would break NaN checks.
     options: dict[str, Any] = {
         "fastmath": {"reassoc", "contract"},

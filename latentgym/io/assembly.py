@@ -37,6 +37,7 @@ class _Channel:
 
 
 def read_run(source: Any, options: ReadOptions) -> Trajectory:
+    """Return the run in one file or DataFrame; see `lg.read`."""
     keys = [list_keys(options.inputs), list_keys(options.outputs)]
     if len(keys[0]) + len(keys[1]) > MAX_CHANNELS:
         raise ValueError(f"{len(keys[0]) + len(keys[1])} columns are past the limit of {MAX_CHANNELS} channels.")

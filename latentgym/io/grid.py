@@ -24,6 +24,8 @@ class Grid(NamedTuple):
 
 
 class IrregularTimeError(ValueError):
+    """No even grid fits the times. `row` is the index of the first one that shows it."""
+
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(problem)
         self.row = row

@@ -23,10 +23,13 @@ def simplify_name(name: str) -> str:
 
 
 def make_position_names(count: int) -> list[str]:
+    """Return the names of `count` columns without a header."""
     return [f"col{position}" for position in range(count)]
 
 
 class Numbers(NamedTuple):
+    """A column as floats, with the cells that held a status such as "Bad"."""
+
     values: Array  # NaN for an empty cell or status text
     is_status: Mask
     status_counts: Counter[str]
@@ -58,6 +61,7 @@ class Table:
     time_unit: str = "s"  # in which to show `dt`
 
     def column(self, position: int) -> pd.Series:
+        """Return the cells of a column."""
         return self.frame[position]
 
     def list_labels(self, position: int) -> list[str]:
@@ -73,6 +77,7 @@ class Table:
         return [label for label in labels if label.strip("-")] or [""]
 
     def locate(self, row: int, position: int) -> str:
+        """Return the location of a cell for a message. `row` is its index among the samples."""
         return f"{self.source}, row {self.frame.index[row]}, column {self.names[position]!r}"
 
     def match_name(self, key: str) -> list[tuple[int, str]]:
@@ -101,6 +106,7 @@ class Table:
         raise ValueError(f"{self.source} has no column {key!r}. {self.list_columns()}")
 
     def list_columns(self) -> str:
+        """Return a sentence that lists the columns, for a message."""
         shown = ", ".join(f"{position}: {name!r}" for position, name in enumerate(self.names[:40]))
         return f"Its columns, by position from 0, are {shown}{', ...' if len(self.names) > 40 else ''}."
 

@@ -1,3 +1,4 @@
+import importlib.metadata
 import io
 import json
 import re
@@ -309,3 +310,7 @@ def test_compare_reports_a_bad_pair_option(run):
     assert "learned-kalman: delays has shape (2,)" in run(f"{command} --delays 1,2")
     with pytest.raises(SystemExit, match="--gain-signs takes"):
         run(f"{command} --gain-signs up")
+
+
+def test_the_version_is_that_of_the_package(run):
+    assert run("--version").split() == ["latentgym", importlib.metadata.version("latentgym")]

@@ -1,8 +1,12 @@
+import os
+import subprocess
+import sys
 import threading
 
+import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from latentgym.core.runtime import limit_blas_threads
+from latentgym.core.runtime import import_optional, limit_blas_threads
 
 
 def get_thread_counts():
@@ -31,3 +35,18 @@ def test_overlapping_calls_restore_the_blas_thread_count():
         first_started.wait(10)
         run_second()
         assert (counts, get_thread_counts()) == ([1], before)
+
+
+def test_a_missing_extra_names_the_command_that_installs_it():
+    with pytest.raises(ImportError, match=r"Install it with: pip install absent_package$"):
+        import_optional("absent_package.part", "extra")
+
+
+def test_compiling_logs_one_line_and_loading_from_the_cache_none(tmp_path):
+    script = "import logging, latentgym as lg; logging.basicConfig(level='INFO'); lg.collect('random', 100)"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    counts = []
+    for _ in range(2):
+        result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, check=True)
+        counts.append(result.stderr.count(b"Compiling with numba"))
+    assert counts == [1, 0]

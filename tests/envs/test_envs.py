@@ -96,5 +96,5 @@ assert warnings.filters == before
 
 def test_a_missing_extra_gives_the_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "controlgym", None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[controlgym\]" && pip install --no-deps controlgym'):
+    with pytest.raises(ImportError, match="pip install --no-deps controlgym"):
         gym.make("latentgym/umv-v0")

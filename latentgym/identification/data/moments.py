@@ -43,7 +43,7 @@ class LaggedMoments:
 
     @property
     def channel_count(self) -> int:
-        """p + m."""
+        """The number of inputs and outputs, p + m."""
         return (len(self.factor) - 1) // (self.lags + 1)
 
     @property

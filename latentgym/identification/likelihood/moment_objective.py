@@ -35,7 +35,7 @@ INITIAL_STATE_RIDGE = 1e-13  # bounds the fit of a state that a window does not 
 
 
 class _WindowFilter(NamedTuple):
-    """The steady filter on one window of samples z = (1, u, y), with whitened innovations w::
+    """The steady filter on one window of samples z = (1, u, y), with whitened innovations w.
 
         x[j+1] = F x[j] + to_state z[j]
         w[j]   = to_noise z[j] - whitened_C x[j]

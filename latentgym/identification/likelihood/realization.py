@@ -12,7 +12,7 @@ MAX_EXACT_DEVIATION = 1e-3  # of the signal's
 
 
 class Realization(NamedTuple):
-    """(x[t+1], y[t]) = matrix @ (1, x[t], u[t], w[t]), where w is unit white noise::
+    """(x[t+1], y[t]) = matrix @ (1, x[t], u[t], w[t]), where w is unit white noise.
 
     matrix = [drift     A  B  K root]
              [y_offset  C  D    root]      root is lower triangular, with a positive diagonal
