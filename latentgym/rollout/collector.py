@@ -1,9 +1,8 @@
 """Collects trajectories from Gymnasium envs."""
 
-import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +11,7 @@ from numpy.typing import ArrayLike
 from latentgym.control.lqg import LQG
 from latentgym.core.limits import MAX_VALUES
 from latentgym.core.runtime import limit_blas_threads
-from latentgym.core.validation import Array, as_count, as_vector
+from latentgym.core.validation import Array, as_count
 from latentgym.data.trajectory import Trajectory
 from latentgym.envs.linear_env import LinearEnv
 from latentgym.envs.random_system import ResampledEnv
@@ -28,19 +27,24 @@ from latentgym.envs.wrappers import (
     has_continuous_actions,
     suspend_time_limit,
 )
-from latentgym.rollout.excitation import generate_excitation, make_excitation_rng, shape_excitation
+from latentgym.rollout.actions import ActionSelector, make_continuous_selector, make_discrete_selector
+from latentgym.rollout.excitation import bind_excitation_options, generate_excitation
 from latentgym.rollout.policies import LawPolicy, Policy
 from latentgym.statespace.system import LinearSystem
 
-DIVERGENCE_RATIO = 1e12  # outputs this many times the noise leave it only four digits
+DEFAULT_STEPS = 10_000
 MAX_EPISODE_STEPS = 100_000
-RANDOM_ACTION_SHARE = 0.25
+RANDOM_ACTION_PROBABILITY = 0.25  # of discrete actions under a policy, at scale=1
+MAX_STATE_MAGNITUDE = 1e100  # stepping stops here, before the quadratic reward overflows
+MAX_OUTPUT_TO_NOISE_RATIO = 1e12  # at this ratio, float64 holds only four digits of the noise
+MAX_OUTPUT_GROWTH_RATIO = 1e6
+FINAL_SAMPLE_COUNT = 200  # over which the final output magnitude is measured
 
 type StateGetter = Callable[[gym.Env], ArrayLike]
 
 
 class DivergedError(ValueError):
-    """The outputs of a rollout grew until their rounding error approached the noise."""
+    """The outputs of a rollout became infinite, or grew until their rounding error approached the noise."""
 
 
 def collect(
@@ -57,31 +61,51 @@ def collect(
     hold: int | None = None,
     band: tuple[float, float] | None = None,
 ) -> Trajectory:
-    """Return one unbroken trajectory of `steps` rows; row t holds y[t] and the u[t] really applied after it.
+    """Reset an env and record one uninterrupted trajectory.
+
+    ```text
+    u[t] = clip(policy(y[t]) + scale * excitation[t])
+    ```
 
     Args:
-        env: any env, or its name. Other spaces than Box are flattened, so a Discrete action is logged one-hot.
-            On our own envs the time limit is ignored.
-        steps: 10,000 by default, or the length of an excitation array.
+        env: any env, or its name. Spaces other than Box are flattened, so a Discrete action is recorded one-hot.
+            The time limit of a linear env with a fixed system is ignored.
+        steps: the number of rows; by default 10,000, or the length of an excitation array.
         seed: fixes the env's noise and, on an independent stream, the excitation.
         excitation: "gaussian" (covariance I / p), "prbs", "multisine", "chirp", "ramp", "ramp-sine",
             an array (steps, p), or None. For discrete actions, the default draws them uniformly.
         scale: multiplies the excitation; a number, or one per input. Under a policy with discrete actions,
-            `scale` / 4 is the share of random ones.
-        feedback: add the excitation to the true system's LQG with unit weights (our envs only).
-        policy: add it to a callable, a controller such as `lg.LQG`, or a Stable-Baselines3 model.
+            `scale` / 4 is the probability of a random action.
+        feedback: use the true system's LQG with unit weights as the policy; for a linear env with a fixed system.
+        policy: a callable, a controller such as `lg.LQG`, or a Stable-Baselines3 model.
         record: take y from this key of `info`, not from the observation; "measurement" gives the raw
             outputs under `lg.EstimatedState`.
-        get_state: a function from the env to its true state (n,), for `.x`; by default `info["state"]`.
+        get_state: a function from the env to its true state (n,); by default `info["state"]` is used.
         hold: the number of samples for which "prbs" holds each sign.
         band: the lowest and the highest frequency of "multisine", in rad/s; in rad/sample without a sample time.
+
+    Returns:
+        The trajectory, with `u` (steps, p), `y` (steps, m) and, if the true state is known, `x` (steps, n).
+            Row t holds `y[t]` and the input that was applied after it.
+
+    Raises:
+        DivergedError: if the outputs diverge.
+        ValueError: if an argument is invalid, or the episode ends before `steps` rows.
+
+    Examples:
+        >>> import latentgym as lg
+        >>> run = lg.collect("random", steps=200, seed=0, excitation="prbs", hold=5)
+        >>> run.u.shape, run.y.shape, run.x.shape
+        ((200, 2), (200, 3), (200, 4))
     """
     if steps is None:
-        steps = len(excitation) if np.ndim(excitation) else 10_000
+        steps = len(excitation) if np.ndim(excitation) else DEFAULT_STEPS
     env = as_env(env)
-    excitation = shape_excitation(excitation, hold, band, get_sample_time(env))
-    collector = Collector(env, excitation, scale, feedback, policy, record, get_state)
-    with suspend_time_limit(collector.env) if collector.system else nullcontext():
+    excitation = bind_excitation_options(excitation, hold=hold, band=band, dt=get_sample_time(env))
+    collector = Collector(
+        env, excitation=excitation, scale=scale, feedback=feedback, policy=policy, record=record, get_state=get_state
+    )
+    with suspend_time_limit(env) if collector.system else nullcontext():
         run = collector.run_episode(steps, seed).trajectory
     if len(run) < steps:
         raise ValueError(
@@ -106,26 +130,79 @@ def collect_episodes(
     hold: int | None = None,
     band: tuple[float, float] | None = None,
 ) -> list[Trajectory]:
-    """Return one Trajectory per episode, each ended by the env or at `max_steps`. See `collect` for the rest."""
+    """Record several episodes, each from its own reset. `lg.collect` describes the shared arguments in full.
+
+    Args:
+        env: any env, or its name.
+        episodes: the number of episodes.
+        seed: from which each episode's seed is derived.
+        excitation: the name of a signal, an array (T, p) that every episode starts anew, or None.
+        scale: multiplies the excitation; a number, or one per input.
+        feedback: use the true system's LQG with unit weights as the policy.
+        policy: a callable, a controller such as `lg.LQG`, or a Stable-Baselines3 model.
+        record: take y from this key of `info`, not from the observation.
+        max_steps: the length at which an episode is truncated, if the env has not ended it.
+        get_state: a function from the env to its true state (n,).
+        hold: the number of samples for which "prbs" holds each sign.
+        band: the lowest and the highest frequency of "multisine".
+
+    Returns:
+        One trajectory per episode. An estimator's `fit` takes the list.
+
+    Raises:
+        DivergedError: if the outputs diverge.
+        ValueError: if an argument is invalid, or an episode without a limit does not end within 100,000 steps.
+
+    Examples:
+        >>> import latentgym as lg
+        >>> [len(run) for run in lg.collect_episodes("Pendulum-v1", episodes=2)]
+        [200, 200]
+    """
     env = as_env(env)
-    excitation = shape_excitation(excitation, hold, band, get_sample_time(env))
-    collector = Collector(env, excitation, scale, feedback, policy, record, get_state)
-    return [
-        episode.trajectory
-        for episode in collector.run_episodes(seed, as_count(episodes, "episodes"), max_steps=max_steps)
-    ]
+    excitation = bind_excitation_options(excitation, hold=hold, band=band, dt=get_sample_time(env))
+    collector = Collector(
+        env, excitation=excitation, scale=scale, feedback=feedback, policy=policy, record=record, get_state=get_state
+    )
+    results = collector.run_episodes(seed, as_count(episodes, "episodes"), max_steps=max_steps)
+    return [episode.trajectory for episode in results]
 
 
 class Episode(NamedTuple):
+    """The result of one rollout from a reset.
+
+    Attributes:
+        trajectory: the recorded signals.
+        has_ended: whether the env terminated or truncated the episode.
+        total_reward: the sum over the steps that went through `env.step`, so without those of a compiled pass.
+    """
+
     trajectory: Trajectory
     has_ended: bool
-    total_reward: float  # of the steps that went through `env.step`
+    total_reward: float
+
+
+class _Recording(NamedTuple):
+    """An `Episode` before validation, with u (T, p), y (T, m), and x (T, n) or None."""
+
+    u: Array
+    y: Array
+    x: Array | None
+    has_ended: bool
+    total_reward: float
 
 
 class Collector:
+    """Runs episodes of one env under one excitation and policy. `collect` describes the arguments.
+
+    Attributes:
+        env: the env, with its wrappers.
+        system: its true system, if it is a `LinearEnv` that keeps one system over all episodes; otherwise None.
+    """
+
     def __init__(
         self,
         env: gym.Env,
+        *,
         excitation: Any = "gaussian",
         scale: Any = 1.0,
         feedback: bool = False,
@@ -133,12 +210,17 @@ class Collector:
         record: str | None = None,
         get_state: StateGetter | None = None,
     ) -> None:
-        self.env, self.excitation, self.scale, self.record, self.get_state = env, excitation, scale, record, get_state
-        self.sizes, self.is_continuous = get_sizes(env), has_continuous_actions(env)
-        self.low, self.high = get_action_bounds(env)
-        self.is_limited = bool(np.isfinite([self.low, self.high]).any())
-        is_fixed = isinstance(env.unwrapped, LinearEnv) and not isinstance(env.unwrapped, ResampledEnv)
-        self.system = cast(LinearEnv, env.unwrapped).system if is_fixed else None
+        self.env = env
+        self.system = _get_fixed_system(env)
+        self._excitation = excitation
+        self._scale = scale
+        self._record_key = record
+        self._get_state = get_state
+        self._input_count, self._output_count = get_sizes(env)
+        self._is_continuous = has_continuous_actions(env)
+        self._low, self._high = get_action_bounds(env)
+        self._is_limited = bool(np.isfinite([self._low, self._high]).any())
+
         if not isinstance(feedback, bool | np.bool_):
             raise ValueError(f"feedback must be True or False, not {feedback!r}.")
         if feedback:
@@ -148,12 +230,9 @@ class Collector:
                     "and no other policy. Elsewhere, pass a stabilising controller as policy."
                 )
             policy = LawPolicy(LQG(self.system.steady_filter.model).get_unconstrained_law())
-        is_random = isinstance(excitation, str) and excitation == "gaussian"
-        if not self.is_continuous and policy is None and not (is_random and np.all(np.equal(scale, 1))):
-            raise ValueError(f"The actions of {env.action_space} are drawn uniformly; leave out excitation and scale.")
-        if not self.is_continuous and not (is_random or excitation is None):
-            raise ValueError(f"For the actions of {env.action_space}, excitation must be the default or None.")
-        self.policy = None if policy is None else Policy(policy, *self.sizes)
+        if not self._is_continuous:
+            _check_discrete_excitation(env.action_space, excitation, scale, has_policy=policy is not None)
+        self._policy = None if policy is None else Policy(policy, self._input_count, self._output_count)
 
     def run_episodes(
         self,
@@ -162,114 +241,206 @@ class Collector:
         total_steps: int | None = None,
         max_steps: int | None = None,
     ) -> list[Episode]:
-        """Return that many `episodes`, or else enough for `total_steps`, with the last cut short."""
+        """Return several episodes.
+
+        Args:
+            seed: from which each episode's seed is derived.
+            episodes: their number.
+            total_steps: without `episodes`, the sum of their lengths; the last episode is truncated to fit.
+            max_steps: the limit on the length of each.
+        """
         limits = [limit for limit in (get_time_limit(self.env), max_steps) if limit is not None]
-        if np.ndim(self.excitation):
-            limits.append(len(self.excitation))
-        results: list[Episode] = []
-        remaining = total_steps or 0
-        for episode_seed in np.random.SeedSequence(seed).generate_state(episodes or remaining):
-            steps = min(limits if episodes else [*limits, remaining], default=MAX_EPISODE_STEPS)
-            results.append(self.run_episode(steps, int(episode_seed)))
-            if episodes and not (results[-1].has_ended or limits):
-                raise ValueError(f"The episode did not end within {MAX_EPISODE_STEPS:,} steps; give max_steps.")
-            if not episodes and not (remaining := remaining - len(results[-1].trajectory)):
+        if np.ndim(self._excitation):
+            limits.append(len(self._excitation))
+        step_limit = min(limits, default=None)
+        if episodes:
+            return [self._run_to_end(step_limit, each) for each in _derive_seeds(seed, episodes)]
+
+        results = []
+        remaining_steps = total_steps or 0
+        for episode_seed in _derive_seeds(seed, remaining_steps):  # every episode has at least one step
+            episode = self.run_episode(min([*limits, remaining_steps]), episode_seed)
+            results.append(episode)
+            remaining_steps -= len(episode.trajectory)
+            if not remaining_steps:
                 break
         return results
 
     @limit_blas_threads
     def run_episode(self, steps: int, seed: int | None) -> Episode:
-        """Return up to `steps` rows from a reset."""
-        width = sum(self.sizes) + (len(self.system.A) if self.system else 0)
-        steps = as_count(steps, "steps", maximum=MAX_VALUES // width)
+        """Reset the env with `seed`, and return an episode of up to `steps` rows."""
+        state_size = len(self.system.A) if self.system else 0
+        row_size = self._input_count + self._output_count + state_size
+        steps = as_count(steps, "steps", maximum=MAX_VALUES // row_size)
         seed = None if seed is None else as_count(seed, "seed", minimum=0)
-        u = generate_excitation(self.excitation if self.is_continuous else None, self.scale, steps, self.sizes[0], seed)
-        # A linear controller is stepped until its filter is steady, and a compiled pass does the rest.
-        core = (
-            None
-            if self.record or self.get_state or (self.policy and self.is_limited)
-            else get_plain_linear_env(self.env)
-        )
-        y, x, has_ended, total_reward = self._step_through(u, seed, until_linear=core is not None)
-        signals = u[: len(y)].copy(), np.array(y), np.array(x) if x else None
-        if core is not None and len(y) < steps and not has_ended:
-            law = (self.policy.law, self.policy.get_law_state()) if self.policy else ()
-            added = u[len(y) :]
-            tail = core.run_compiled(added.clip(self.low, self.high) if self.is_limited else added, *law)
-            signals = tuple(map(np.concatenate, zip(signals, tail, strict=True))) if y else tail  # type: ignore
-        if self.system is not None and signals[2] is not None and not self.get_state:
-            _check_growth(self.system, signals[2], closed=self.policy is not None)
-        if not np.all(np.abs(signals[1][-1]) != np.inf) or (has_ended and not np.isfinite(total_reward)):
-            raise DivergedError("Rollout diverged: the env returned an infinite value. Reduce scale, or add a policy.")
-        return Episode(Trajectory(*signals, get_sample_time(self.env), strictly_proper=True), has_ended, total_reward)
+        signal = self._excitation if self._is_continuous else None
+        excitation = generate_excitation(signal, self._scale, steps, self._input_count, seed)
 
-    def _step_through(
-        self, u: Array, seed: int | None, until_linear: bool
-    ) -> tuple[list[Array], list[Array], bool, float]:
-        """Overwrite the excitation `u` with the applied actions. Return y, x, whether it ended, and the return."""
-        env, policy, sticky = self.env, self.policy, find_sticky_wrapper(self.env)
+        # A linear controller is stepped until its filter is steady, and a compiled pass does the rest.
+        linear_env = self._find_compilable_env()
+        recording = self._step_env(excitation, seed, stop_when_linear=linear_env is not None)
+        stepped_count = len(recording.y)
+        if linear_env is not None and stepped_count < steps and not recording.has_ended:
+            recording = self._append_compiled_steps(recording, linear_env, excitation[stepped_count:])
+
+        self._check_divergence(recording)
+        trajectory = Trajectory(
+            u=recording.u, y=recording.y, x=recording.x, dt=get_sample_time(self.env), strictly_proper=True
+        )
+        return Episode(trajectory, recording.has_ended, recording.total_reward)
+
+    def _run_to_end(self, step_limit: int | None, seed: int) -> Episode:
+        """Return an episode that the env or `step_limit` ended."""
+        if step_limit is not None:
+            return self.run_episode(step_limit, seed)
+        episode = self.run_episode(MAX_EPISODE_STEPS, seed)
+        if not episode.has_ended:
+            raise ValueError(f"The episode did not end within {MAX_EPISODE_STEPS:,} steps; give max_steps.")
+        return episode
+
+    def _find_compilable_env(self) -> LinearEnv | None:
+        """Return the env whose `run_compiled` gives the same rows as stepping, or None if every step is needed."""
+        has_clipped_feedback = self._policy is not None and self._is_limited
+        if self._record_key or self._get_state or has_clipped_feedback:
+            return None
+        return get_plain_linear_env(self.env)
+
+    def _step_env(self, excitation: Array, seed: int | None, *, stop_when_linear: bool) -> _Recording:
+        """Reset the env and call `step` for each row of `excitation`, until the episode ends.
+
+        Args:
+            excitation: (T, p). Each row that is used is overwritten with the applied action.
+            seed: of the reset.
+            stop_when_linear: stop as soon as a linear law, or no policy at all, gives the remaining actions.
+        """
+        env = self.env
+        policy = self._policy
+        sticky_wrapper = find_sticky_wrapper(env)
         observation, info = env.reset(seed=seed)
-        if self.record and self.record not in info:
-            raise ValueError(f"record={self.record!r} is not in the env's info, which has {list(info)}.")
-        has_state = self.get_state or ("state" in info and np.asarray(info["state"]).dtype.kind in "fiub")
-        choose_action = self._make_action_chooser(seed)
+        if self._record_key and self._record_key not in info:
+            raise ValueError(f"record={self._record_key!r} is not in the env's info, which has {list(info)}.")
+        has_state = self._get_state is not None or _has_numeric_state(info)
+        select_action = self._make_action_selector(seed)
         if policy:
             policy.reset()
-        y, x, total_reward = [], [], 0.0
-        for row in u:
-            if until_linear and (policy is None or policy.get_law_state() is not None):
+
+        outputs = []
+        states = []
+        total_reward = 0.0
+        has_ended = False
+        for row in excitation:
+            if stop_when_linear and (policy is None or policy.get_law_state() is not None):
                 break
-            flat = flatten_sample(env.observation_space, observation)
-            y.append(np.array(info[self.record], dtype=float).ravel() if self.record else flat.copy())
+            flat_observation = flatten_sample(env.observation_space, observation)
+            if self._record_key:
+                outputs.append(np.array(info[self._record_key], dtype=float).ravel())
+            else:
+                outputs.append(flat_observation.copy())
             if has_state:
-                x.append(np.array(self.get_state(env) if self.get_state else info["state"], dtype=float).ravel())
-                if self.system and not abs(x[-1][0]) < 1e100:
-                    return y, x, True, total_reward  # the growth check reports it, before anything overflows
-            action = choose_action(row, policy.act(observation, flat) if policy else None)
+                state = self._get_state(env) if self._get_state else info["state"]
+                states.append(np.array(state, dtype=float).ravel())
+                if self.system and not abs(states[-1][0]) < MAX_STATE_MAGNITUDE:
+                    has_ended = True  # `_check_divergence` reports it
+                    break
+
+            policy_action = policy.act(observation, flat_observation) if policy else None
+            action = select_action(row, policy_action)
             observation, reward, terminated, truncated, info = env.step(action)
-            row[:] = flatten_sample(env.action_space, sticky.last_action if sticky else action)
+            applied_action = sticky_wrapper.last_action if sticky_wrapper else action
+            row[:] = flatten_sample(env.action_space, applied_action)
             total_reward += float(reward)
             if policy:
                 policy.report_applied(row)
             if terminated or truncated:
-                return y, x, True, total_reward
-        return y, x, False, total_reward
+                has_ended = True
+                break
 
-    def _make_action_chooser(self, seed: int | None) -> Callable[[Array, Any], Any]:
-        """Return a function from a row of the excitation and the policy's action, if any, to the env's action."""
+        u = excitation[: len(outputs)].copy()
+        x = np.array(states) if states else None
+        return _Recording(u, np.array(outputs), x, has_ended, total_reward)
+
+    def _append_compiled_steps(self, recording: _Recording, env: LinearEnv, excitation: Array) -> _Recording:
+        """Return `recording` with one more row for each row of `excitation` (T, p)."""
+        if self._is_limited:
+            excitation = excitation.clip(self._low, self._high)
+        if self._policy:
+            u, y, x = env.run_compiled(excitation, self._policy.law, self._policy.get_law_state())
+        else:
+            u, y, x = env.run_compiled(excitation)
+        if recording.x is not None:  # a LinearEnv reports its state, so x is None only if no step was recorded
+            u = np.concatenate([recording.u, u])
+            y = np.concatenate([recording.y, y])
+            x = np.concatenate([recording.x, x])
+        return recording._replace(u=u, y=y, x=x)
+
+    def _make_action_selector(self, seed: int | None) -> ActionSelector:
+        """Return the selector for the env's action space. `seed` fixes the random discrete actions."""
         space = self.env.action_space
+        if self._is_continuous:
+            return make_continuous_selector(space, self._low, self._high, has_policy=self._policy is not None)
+        if self._policy is None:
+            random_probability = 1.0
+        elif self._excitation is None:
+            random_probability = 0.0
+        else:
+            random_probability = RANDOM_ACTION_PROBABILITY * np.mean(self._scale)
+        return make_discrete_selector(space, random_probability, seed)
 
-        def choose_continuous(added: Array, action: Any) -> Array:
-            total = added if self.policy is None else added + as_vector(action, "The policy's action", len(added))
-            return (
-                (total.clip(self.low, self.high) if self.is_limited else total)
-                .astype(space.dtype)
-                .reshape(space.shape or ())
-            )
-
-        if self.is_continuous:
-            return choose_continuous
-        space, rng = copy.deepcopy(space), make_excitation_rng(seed)
-        space.seed(int(rng.integers(2**31)))
-        share = (
-            1.0 if self.policy is None else RANDOM_ACTION_SHARE * np.mean(self.scale) * (self.excitation is not None)
-        )
-        return lambda added, action: space.sample() if rng.random() < share else action
+    def _check_divergence(self, recording: _Recording) -> None:
+        """Raise DivergedError if the outputs grew too large, or the last output or the return is infinite."""
+        if self.system is not None and recording.x is not None and not self._get_state:
+            _check_output_growth(self.system, recording.x, is_closed_loop=self._policy is not None)
+        has_infinite_output = np.isinf(recording.y[-1]).any()
+        has_invalid_return = recording.has_ended and not np.isfinite(recording.total_reward)
+        if has_infinite_output or has_invalid_return:
+            raise DivergedError("Rollout diverged: the env returned an infinite value. Reduce scale, or add a policy.")
 
 
-def _check_growth(system: LinearSystem, x: Array, closed: bool) -> None:
-    # On this scale growth is monotone, so the last samples tell.
+def _get_fixed_system(env: gym.Env) -> LinearSystem | None:
+    """Return the system of a `LinearEnv` that keeps it over all episodes; otherwise None."""
+    base_env = env.unwrapped
+    if isinstance(base_env, LinearEnv) and not isinstance(base_env, ResampledEnv):
+        return base_env.system
+    return None
+
+
+def _derive_seeds(seed: int | None, count: int) -> Iterator[int]:
+    """Return `count` independent seeds. The first ones do not depend on `count`."""
+    return map(int, np.random.SeedSequence(seed).generate_state(count))
+
+
+def _has_numeric_state(info: dict[str, Any]) -> bool:
+    """Return whether `info` has a "state" of real numbers or booleans."""
+    return "state" in info and np.asarray(info["state"]).dtype.kind in "fiub"
+
+
+def _check_discrete_excitation(space: gym.Space[Any], excitation: Any, scale: Any, *, has_policy: bool) -> None:
+    """Raise ValueError if `excitation` or `scale` has no meaning for the discrete action `space`."""
+    is_default = isinstance(excitation, str) and excitation == "gaussian"
+    if not has_policy and not (is_default and np.all(np.equal(scale, 1))):
+        raise ValueError(f"The actions of {space} are drawn uniformly; leave out excitation and scale.")
+    if not is_default and excitation is not None:
+        raise ValueError(f"For the actions of {space}, excitation must be the default or None.")
+
+
+def _check_output_growth(system: LinearSystem, x: Array, *, is_closed_loop: bool) -> None:
+    """Raise DivergedError if the outputs of the states `x` (T, n) end far above both the noise and their start."""
+    # Growth by many orders of magnitude is monotone, so the first and the last samples suffice.
+    initial_count = max(len(x) // 20, 5)
     with np.errstate(over="ignore", invalid="ignore"):
-        early, late = (np.abs(part @ system.C.T).max() for part in (x[: max(len(x) // 20, 5)], x[-200:]))
-    noise = np.sqrt(np.trace(system.C @ system.W @ system.C.T + system.V)) or early
-    # Outputs that dwarf the noise from the start belong to a quiet plant, not to a diverging one.
-    if np.isfinite(late) and (late <= max(DIVERGENCE_RATIO * noise, 1e6 * early) or not noise):
+        initial_peak = np.abs(x[:initial_count] @ system.C.T).max()
+        final_peak = np.abs(x[-FINAL_SAMPLE_COUNT:] @ system.C.T).max()
+    noise_variance = np.trace(system.C @ system.W @ system.C.T + system.V)
+    noise_std = np.sqrt(noise_variance) or initial_peak
+    # Outputs that are far above the noise from the start indicate low noise, not divergence.
+    max_peak = max(MAX_OUTPUT_TO_NOISE_RATIO * noise_std, MAX_OUTPUT_GROWTH_RATIO * initial_peak)
+    if np.isfinite(final_peak) and (final_peak <= max_peak or not noise_std):
         return
-    remedy = (
-        "The policy does not stabilise the plant, or the action limit is too tight for it."
-        if closed
-        else "The plant is unstable: collect with feedback=True (--feedback), or take fewer steps."
-    )
+    if is_closed_loop:
+        remedy = "The policy does not stabilise the plant, or the action limit is too tight for it."
+    else:
+        remedy = "The plant is unstable: collect with feedback=True (--feedback), or take fewer steps."
     raise DivergedError(
-        f"Rollout diverged: max output {late:.2g} exceeds {DIVERGENCE_RATIO:.0e} * noise_std ({noise:.2g}). {remedy}"
+        f"Rollout diverged: max output {final_peak:.2g} exceeds "
+        f"{MAX_OUTPUT_TO_NOISE_RATIO:.0e} * noise_std ({noise_std:.2g}). {remedy}"
     )
