@@ -1,13 +1,13 @@
-"""A Gymnasium wrapper that shows a policy the estimated state."""
+"""A Gymnasium wrapper whose observation is the estimated state."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from latentgym.core.linalg import replace_zero_scales
-from latentgym.core.validation import Array, as_vector
-from latentgym.data.trajectory import Trajectory, as_runs
+from latentgym.control.features import FeatureScale, compute_feature_scale, compute_initial_state, count_features
+from latentgym.core.validation import Array, Limits, as_vector
+from latentgym.data.trajectory import Trajectory
 from latentgym.envs.wrappers import (
     find_sticky_wrapper,
     flatten_sample,
@@ -18,44 +18,37 @@ from latentgym.envs.wrappers import (
 from latentgym.estimators.base import Estimator
 
 
-class FeatureScale(NamedTuple):
-    mean: Array
-    scale: Array
-
-
-def compute_feature_scale(
-    estimator: Estimator, data: Trajectory | list[Trajectory] | FeatureScale, include_raw: bool
-) -> FeatureScale:
-    """Return the mean and the deviation of each feature on `data`."""
-    if isinstance(data, FeatureScale):
-        return data
-    features = np.vstack(
-        [
-            np.hstack([estimator.estimate(run), run.y - estimator.predict(run), *[run.y] * include_raw])
-            for run in as_runs(data)
-        ]
-    )
-    return FeatureScale(np.nanmean(features, axis=0), replace_zero_scales(np.nanstd(features, axis=0)))
-
-
-def compute_start_state(estimator: Estimator, input_count: int, output_count: int) -> Array:
-    """Return the state at t = 0. One blank sample also refuses an estimator that was fitted on other channels."""
-    return np.array(estimator.estimate(Trajectory(np.zeros((1, input_count)), np.zeros((1, output_count))))[0])
-
-
 class EstimatedState(gym.Wrapper, gym.utils.RecordConstructorArgs):
-    """Turns each observation y[t] into (x[t|t-1], e[t]), of shape (h + m,).
+    """Replaces each observation by an estimator's predicted state (h,) and its innovation (m,).
 
-    The predicted state sums up the past, and the innovation brings in the newest measurement. The
-    estimator restarts with the env and is fed the action as clipped to the action space. The raw
-    observation is in `info["measurement"]`.
+    ```text
+    features[t] = (x[t|t-1], e[t]),    e[t] = y[t] - y[t|t-1]
+    ```
+
+    The predicted state summarises the past, and the innovation adds the newest measurement. The estimator restarts
+    with the env, and receives the action after clipping to the action space.
 
     Args:
-        env: any env. Other spaces than Box are flattened, so a Discrete one is one-hot.
+        env: any env. Spaces other than Box are flattened, so a Discrete one is one-hot.
         estimator: a fitted estimator.
-        include_raw: append y[t] too, for shape (h + 2 m,); a missing output keeps its last value.
-        normalise: a Trajectory or a list of them, such as the training data. Each feature is then
-            centred and scaled to unit variance on those data, as a neural policy prefers.
+        include_raw: append `y[t]` to the features; a missing output keeps its last value.
+        normalise: a trajectory or a list of them, such as the training data. Each feature is then centred and
+            scaled to unit variance on those data, which suits a neural policy.
+
+    Attributes:
+        observation_space: an unbounded Box of shape (h + m,), or (h + 2 m,) with `include_raw`.
+
+    Raises:
+        ValueError: if the estimator was fitted on other numbers of inputs or outputs than the env has.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> import latentgym as lg
+        >>> env = gym.make("latentgym/RandomLDS-v0")  # 4 states, 3 outputs
+        >>> wrapped = lg.EstimatedState(env, lg.Kalman(env.unwrapped.system))
+        >>> features, info = wrapped.reset(seed=0)
+        >>> features.shape, info["measurement"].shape
+        ((7,), (3,))
     """
 
     def __init__(
@@ -66,42 +59,69 @@ class EstimatedState(gym.Wrapper, gym.utils.RecordConstructorArgs):
         include_raw: bool = False,
         normalise: Trajectory | list[Trajectory] | FeatureScale | None = None,
     ) -> None:
+        self._scale = compute_feature_scale(estimator, normalise, include_raw=include_raw)
         # The env's spec keeps a copy of each argument, so it gets the statistics and not the data.
-        normalise = None if normalise is None else compute_feature_scale(estimator, normalise, include_raw)
         gym.utils.RecordConstructorArgs.__init__(
-            self, estimator=estimator, include_raw=include_raw, normalise=normalise
+            self, estimator=estimator, include_raw=include_raw, normalise=self._scale
         )
         gym.Wrapper.__init__(self, env)
-        self._inputs, outputs = get_sizes(env)
-        self._low, self._high = get_action_bounds(env)
-        self._tracker, self._include_raw = estimator.online(), include_raw
-        self._latest, self._sticky = np.zeros(outputs), find_sticky_wrapper(env)
+        self._input_count, output_count = get_sizes(env)
+        self._action_limit = Limits(*get_action_bounds(env))
         self._is_continuous = has_continuous_actions(env)
-        self._start = compute_start_state(estimator, self._inputs, outputs)
-        size = len(self._start) + outputs * (1 + include_raw)
-        self._scale = normalise or FeatureScale(np.zeros(size), np.ones(size))
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float64)
+        self._sticky_wrapper = find_sticky_wrapper(env)
+        self._include_raw = include_raw
+        self._tracker = estimator.online()
+        self._initial_state = compute_initial_state(estimator, self._input_count, output_count)
+        self._last_outputs = np.zeros(output_count)
+        feature_count = count_features(len(self._initial_state), output_count, include_raw=include_raw)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (feature_count,), np.float64)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
+        """Reset the env, and restart the estimator.
+
+        Args:
+            seed: is passed to the env.
+            options: are passed to the env.
+
+        Returns:
+            The features at t = 0, and the env's info with its own observation as "measurement".
+        """
         observation, info = self.env.reset(seed=seed, options=options)
         self._tracker.restart()
-        self._latest = np.zeros_like(self._latest)
-        return self._compute_features(self._start, observation), info | {"measurement": observation}
+        self._last_outputs = np.zeros_like(self._last_outputs)
+        features = self._compute_features(self._initial_state, observation)
+        return features, info | {"measurement": observation}
 
     def step(self, action: Any) -> tuple[Array, Any, bool, bool, dict[str, Any]]:
+        """Step the env and the estimator.
+
+        Args:
+            action: a sample of the action space. A continuous one is clipped to its bounds.
+
+        Returns:
+            The next features; the env's reward, `terminated` and `truncated`; and its info with its own observation
+                as "measurement".
+
+        Raises:
+            ValueError: if a continuous `action` has the wrong size or is not finite.
+        """
         space = self.action_space
         if self._is_continuous:
-            action = np.minimum(np.maximum(as_vector(action, "action", self._inputs), self._low), self._high)
-            action = action.astype(space.dtype).reshape(space.shape or ())
+            clipped = self._action_limit.clip(as_vector(action, "action", self._input_count))
+            action = clipped.astype(space.dtype).reshape(space.shape or ())
         observation, reward, terminated, truncated, info = self.env.step(action)
-        applied = flatten_sample(space, self._sticky.last_action if self._sticky else action)
-        features = self._compute_features(self._tracker.advance(applied), observation)
+        applied_action = self._sticky_wrapper.last_action if self._sticky_wrapper else action
+        state = self._tracker.advance(flatten_sample(space, applied_action))
+        features = self._compute_features(state, observation)
         return features, reward, terminated, truncated, info | {"measurement": observation}
 
     def _compute_features(self, state: Array, observation: Any) -> Array:
+        """Pass `observation` to the tracker, whose predicted state is `state` (h,), and return the features."""
         y = flatten_sample(self.env.observation_space, observation)
-        parts = [state, self._tracker.observe(y)]
+        innovation = self._tracker.observe(y)
+        parts = [state, innovation]
         if self._include_raw:
-            self._latest = np.where(np.isnan(y), self._latest, y)
-            parts.append(self._latest)
-        return np.asarray((np.concatenate(parts) - self._scale.mean) / self._scale.scale)
+            self._last_outputs = np.where(np.isnan(y), self._last_outputs, y)
+            parts.append(self._last_outputs)
+        features = np.concatenate(parts, dtype=np.float64)
+        return features if self._scale is None else self._scale.standardize(features)
