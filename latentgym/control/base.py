@@ -32,13 +32,34 @@ PACKAGE_DIRECTORY = f"{Path(__file__).parents[1]}{os.sep}"
 
 @runtime_checkable
 class Controller(Protocol):
-    """Anything that chooses actions from measurements. If it has `applied(u)`, it is told what reached the plant."""
+    """The protocol of an object that chooses actions from measurements, which `lg.collect` takes as its `policy`.
+
+    If the object also has a method `applied(u)`, that receives the input (p,) that reached the plant after each `act`.
+
+    Examples:
+        >>> import latentgym as lg
+        >>> class Proportional:
+        ...     def reset(self):
+        ...         pass
+        ...
+        ...     def act(self, y):
+        ...         return -0.1 * y[:2]
+        >>> isinstance(Proportional(), lg.Controller)
+        True
+    """
 
     def reset(self) -> None:
-        """Forget all samples."""
+        """Discard all samples, before a new episode."""
 
     def act(self, y: Any) -> Any:
-        """Return the action u[t] for the measurement y[t]."""
+        """Choose the action of the current sample.
+
+        Args:
+            y: the measurement `y[t]`.
+
+        Returns:
+            The action `u[t]`.
+        """
 
 
 def warn_of_risks(messages: Iterable[str | None]) -> None:
@@ -115,9 +136,11 @@ class ModelController:
     ) -> None:
         """Build the running state from a design."""
         manipulated = specification.manipulated
-        self._specification, self._checked_design = specification, checked
+        self._specification = specification
+        self._checked_design = checked
         self._initial_design = specification, checked
-        self._setpoint, self._follower = setpoint, follower
+        self._setpoint = setpoint
+        self._follower = follower
         self._action_limit = action_limit
         self._has_disturbances = not manipulated.all()
         self._manipulated = manipulated if self._has_disturbances else slice(None)  # a slice indexes faster
@@ -143,12 +166,12 @@ class ModelController:
 
     @property
     def stability_probability(self) -> float:
-        """The share of the plants that the data allow on which the loop is stable; NaN without an uncertainty."""
+        """The fraction of the plants drawn from the uncertainty on which the loop is stable; NaN without one."""
         return self._checked_design.stability_probability
 
     @property
     def input_scale(self) -> float:
-        """The factor by which the input weight was changed to make that share safe."""
+        """The factor by which the input weight was multiplied to raise `stability_probability`; 1 if it was not."""
         return self.design.regulator.input_scale
 
     @property
@@ -157,7 +180,11 @@ class ModelController:
         return compute_margins(self.design)
 
     def get_unconstrained_law(self) -> LinearLaw:
-        """Return the controller as matrices, as it acts within its limits and between outliers."""
+        """Return the controller as matrices, which hold while no limit is active and no outlier is skipped.
+
+        Returns:
+            The matrices `action`, `update` and `from_applied` of a linear law, at the current set point.
+        """
         signal = self._filter.signal.copy()
         if self._setpoint is not None:
             signal[self.design.problem.layout.setpoint] = self._setpoint - self.model.y_offset
@@ -182,7 +209,7 @@ class ModelController:
 
     @property
     def action_limit(self) -> Limits:
-        """The bounds `.lb` and `.ub` of the action."""
+        """The bounds `.lb` and `.ub` of the action, each (p,). Assign any value that the constructor takes."""
         return self._action_limit
 
     @action_limit.setter
@@ -192,7 +219,7 @@ class ModelController:
 
     @property
     def output_weight(self) -> Array:
-        """Q, (m, m)."""
+        """The weight Q (m, m) on the outputs. Assigning it redesigns the controller."""
         return self._specification.weights.output
 
     @output_weight.setter
@@ -201,7 +228,7 @@ class ModelController:
 
     @property
     def input_weight(self) -> Array:
-        """R, (p, p), before `input_scale`."""
+        """The weight R (p, p) on the action, before `input_scale`. Assigning it redesigns the controller."""
         return self._specification.weights.input
 
     @input_weight.setter
@@ -221,12 +248,15 @@ class ModelController:
     # Running
 
     def reset(self, *, y: Any = None, u: Any = None) -> None:
-        """Forget all samples. A controller on an `AdaptiveKalman` returns to its first model.
+        """Discard all samples. A controller on an `AdaptiveKalman` returns to its first model.
 
         Args:
-            y: (m,) the outputs at which the plant rests; by default, under a set point, the first measurement.
+            y: (m,) the outputs at which the plant is at rest; by default, under a set point, the first measurement.
             u: the inputs that hold it there: the manipulated ones, or all in the model's order. By default they are
                 those that the model needs for `y`, which is right if there is no load.
+
+        Raises:
+            ValueError: if `y` or `u` has the wrong size.
         """
         rest_point = self._as_rest_point(y, u)
         self._is_pending = False
@@ -235,16 +265,34 @@ class ModelController:
         self._begin_run(*rest_point)
 
     def restart(self, *, y: Any = None, u: Any = None) -> None:
-        """`reset` for a new run of the same plant, which keeps what the controller has learned."""
+        """Start a new run of the same plant. Unlike `reset`, this keeps the model that the controller has learned.
+
+        Args:
+            y: (m,) the outputs at which the plant is at rest, as in `reset`.
+            u: the inputs that hold it there, as in `reset`.
+
+        Raises:
+            ValueError: if `y` or `u` has the wrong size.
+        """
         rest_point = self._as_rest_point(y, u)
         self._finish_pending_sample()
         self._begin_run(*rest_point)
 
     def act(self, y: Any, disturbance: Any = None) -> Array:
-        """Return the action u[t] for the measurement y[t] (m,) and the measured `disturbance`; both may hold NaN.
+        """Update the filter with a measurement, and choose the action of the same sample.
 
-        With feedthrough the action rests on the predicted state alone, so `planned()` gives it before
-        y[t] exists; `act(y)` then takes the measurement that it led to, and returns the same action.
+        With feedthrough the action depends only on the predicted state, so `planned()` gives it before `y[t]`
+        exists. `act(y)` then takes the resulting measurement, and returns the same action.
+
+        Args:
+            y: (m,) the measurement `y[t]`, with NaN for a missing output.
+            disturbance: the current values of the `disturbance_inputs`. NaN, or None for all, keeps the last value.
+
+        Returns:
+            The action `u[t]` (p,), within the limits.
+
+        Raises:
+            ValueError: if an argument has the wrong size, or `disturbance` is given without `disturbance_inputs`.
         """
         self._begin_sample(y, disturbance)
         action = self._plan_action() if self._filter.acts_before_measurement else None
@@ -259,13 +307,30 @@ class ModelController:
         return action
 
     def planned(self, disturbance: Any = None) -> Array:
-        """Return the action for the coming sample, from the predicted state alone."""
+        """Compute the action of the next sample from the predicted state alone, before its measurement exists.
+
+        Args:
+            disturbance: the current values of the `disturbance_inputs`. NaN, or None for all, keeps the last value.
+
+        Returns:
+            The action (p,), within the limits.
+
+        Raises:
+            ValueError: if an argument has the wrong size, or `disturbance` is given without `disturbance_inputs`.
+        """
         self._begin_sample(None, disturbance)
         self._is_started |= self._filter.acts_before_measurement  # the next measurement is then not at rest
         return self._plan_action()
 
     def applied(self, u: Any) -> None:
-        """Report what really reached the plant: the manipulated inputs, or all inputs in the model's order."""
+        """Report the input that reached the plant, if it differs from the result of the last `act`.
+
+        Args:
+            u: the manipulated inputs, or all inputs in the model's order.
+
+        Raises:
+            ValueError: if the call does not follow `act`, or `u` has the wrong size.
+        """
         if not self._is_pending:
             raise ValueError("applied(u) must follow act(y).")
         self._inputs = self._as_inputs(u, self._inputs)
@@ -273,7 +338,11 @@ class ModelController:
             self._write_disturbance()
 
     def save(self, path: PathLike) -> None:
-        """Write an .npz file that `lg.load` gives back as this controller, restarted."""
+        """Save the controller, without pickle. `lg.load` returns it as after `restart`.
+
+        Args:
+            path: the .npz file to write.
+        """
         saved = SavedController(
             name=type(self).__name__,
             **describe_design(self._specification, self._checked_design),
@@ -454,7 +523,8 @@ class ModelController:
     ) -> None:
         """Go on with another design, from the state of `source` or of the present filters."""
         old_filters = self._filters
-        self._specification, self._checked_design = specification, checked
+        self._specification = specification
+        self._checked_design = checked
         self._prepare_matrices()
         self._replace_filters()
         if not self._is_started:
@@ -486,6 +556,7 @@ class ModelController:
         if not specification.has_same_objective(first):
             checked = design_controller(specification, is_provisional=True)
         if checked is not self._checked_design:
-            self._specification, self._checked_design = specification, checked
+            self._specification = specification
+            self._checked_design = checked
             self._prepare_matrices()
         follower.reset(checked.is_safe)

@@ -53,13 +53,17 @@ class Design(NamedTuple):
 
 def design_regulator(problem: ControlProblem, input_scale: float = 1.0) -> Regulator:
     """Return the optimal feedback for the input weight times `input_scale`."""
-    (Q, R, S), rate = problem.cost, problem.weights.rate
-    A, B = problem.model.A, problem.model.B[:, problem.manipulated]
+    Q, R, S = problem.cost
+    rate = problem.weights.rate
+    A = problem.model.A
+    B = problem.model.B[:, problem.manipulated]
     R = R + (input_scale - 1) * problem.weights.input
     if rate.any():
         A = np.pad(A, (0, len(R)))
         B = np.vstack([B, np.eye(len(R))])
-        Q, R, S = block_diag(Q, rate), R + rate, np.vstack([S, -rate])
+        Q = block_diag(Q, rate)
+        R = R + rate
+        S = np.vstack([S, -rate])
     return Regulator(B, *solve_regulator(A, B, Q, R, S), input_scale)
 
 
@@ -69,7 +73,9 @@ def make_design(problem: ControlProblem, regulator: Regulator, load_filter: Load
     The innovation tells of the noise as well as the state, hence its gain. With feedthrough y[t] comes after u[t], so
     that gain is zero.
     """
-    model, layout, size = problem.model, problem.layout, len(regulator.B)
+    model = problem.model
+    layout = problem.layout
+    size = len(regulator.B)
     filter_model = model if load_filter is None else append_bias_states(model, load_filter)
     previous_target = problem.target_input - problem.target_input[:, layout.setpoint] @ problem.select(layout.slope)
     state_deviation = problem.select_model_state() - problem.target[: model.order]
@@ -94,7 +100,8 @@ def make_design(problem: ControlProblem, regulator: Regulator, load_filter: Load
 
 def compute_noise_cost(design: Design) -> float:
     """Return the mean cost per sample that the model's noise causes under the best law for that noise."""
-    model, regulator = design.problem.model, design.regulator
+    model = design.problem.model
+    regulator = design.regulator
     cost_rows = regulator.cost[:, : model.order] @ model.K
     weight = design.problem.weights.output + model.K.T @ cost_rows[: model.order]
     if not model.D[:, design.problem.manipulated].any():
@@ -109,12 +116,16 @@ def make_control_law(design: Design, signal: Array | None = None) -> LinearLaw:
     Its state is the filter's, and then the previous action under a rate weight. The set point and the anchor are those
     in `signal`, or zero.
     """
-    problem, model = design.problem, design.filter_model
-    layout, manipulated = problem.layout, problem.manipulated
-    n, m = model.order, len(model.C)
+    problem = design.problem
+    model = design.filter_model
+    layout = problem.layout
+    manipulated = problem.manipulated
+    n = model.order
+    m = len(model.C)
     size = n + len(design.regulator.B) - problem.model.order
     sources = np.eye(size + m + 1)  # (s, y, 1)
-    state, one = sources[:n], sources[-1]
+    state = sources[:n]
+    one = sources[-1]
     innovation = sources[size:-1] - model.C @ state - np.outer(model.y_offset, one)
 
     to_signal = np.zeros((layout.size, len(sources)))

@@ -19,9 +19,29 @@ from latentgym.statespace.model import InnovationModel
 
 
 def export_c(source: Estimator | InnovationModel | LQG, path: PathLike, precision: str = "double") -> None:
-    """Write the steady filter of a model, or an LQG with its filter, as one C file in "double" or "float".
+    """Write the steady filter of a model, or an LQG with its filter, as one C99 file without dependencies.
 
-    The file's name prefixes its symbols, and its first comment shows how to call them.
+    The code allocates no memory, and its first comment shows how to call it.
+
+    Args:
+        source: a fitted estimator with `model_`, an `InnovationModel`, or an `LQG`. An adaptive one is exported with
+            its current model.
+        path: the file to write. Its stem is the prefix of the C symbols.
+        precision: the C type of the numbers, "double" or "float".
+
+    Raises:
+        ValueError: if `source` is an `MPC` or has no model, or a number exceeds the range of `precision`.
+
+    Examples:
+        >>> import tempfile
+        >>> from pathlib import Path
+        >>> import latentgym as lg
+        >>> estimator = lg.Kalman(lg.LinearSystem(A=0.9, B=0.5, C=1, W=0.01, V=0.01))
+        >>> with tempfile.TemporaryDirectory() as directory:
+        ...     path = Path(directory, "tank.c")
+        ...     lg.export_c(estimator, path, precision="float")
+        ...     "tank_state" in path.read_text()
+        True
     """
     controller = source if isinstance(source, LQG) else None
     model = controller.design.filter_model if controller else getattr(source, "model_", source)
@@ -42,7 +62,8 @@ def export_c(source: Estimator | InnovationModel | LQG, path: PathLike, precisio
 
     def format_array(values: Any) -> str:
         rows = np.atleast_2d(values if values.size else [0.0]).astype(dtype).tolist()
-        return ",\n    ".join(", ".join(f"{value!r}{'f' * (precision == 'float')}" for value in row) for row in rows)
+        suffix = "f" if precision == "float" else ""
+        return ",\n    ".join(", ".join(f"{value!r}{suffix}" for value in row) for row in rows)
 
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), trim_blocks=True)
     code = templates.get_template("filter.c.jinja").render(

@@ -24,7 +24,8 @@ class LoopFilter:
     """
 
     def __init__(self, design: Design) -> None:
-        problem, model = design.problem, design.filter_model
+        problem = design.problem
+        model = design.filter_model
         self.design = design
         self.tracker = ModelTracker(model)
         self._layout = problem.layout
@@ -52,18 +53,22 @@ class LoopFilter:
 
     def observe(self, y: Any) -> None:
         """Put the state and the innovation after the measurement `y` (m,) into the signal. Outliers are skipped."""
-        tracker, signal, layout = self.tracker, self.signal, self._layout
+        tracker = self.tracker
+        signal = self.signal
+        layout = self._layout
         innovation = tracker.observe(y)
         known_feedthrough: Array | float = 0.0
         if self._has_feedthrough:
-            manipulated, D = self.design.problem.manipulated, self.design.filter_model.D
+            manipulated = self.design.problem.manipulated
+            D = self.design.filter_model.D
             known_feedthrough = D[:, ~manipulated] @ signal[layout.disturbance]
             innovation -= known_feedthrough + D[:, manipulated] @ signal[layout.previous]
             innovation *= tracker.observed_mask
         if (outliers := self._gate.find_outliers(innovation)) is not None:
             tracker.discard(outliers)
         if tracker.has_steady_measurement and not self._has_feedthrough:
-            signal[layout.state], signal[layout.innovation] = tracker.state, innovation
+            signal[layout.state] = tracker.state
+            signal[layout.innovation] = innovation
         else:
             signal[layout.state], signal[layout.innovation] = tracker.compute_steady_equivalent(known_feedthrough)
 

@@ -52,12 +52,14 @@ class ModelFollower:
         """`is_safe` tells whether the first design passed its check."""
         self.tracker.reset()
         self._boost = 1.0 if is_safe else MAX_BOOST
-        self._rng, self._latest_model = np.random.default_rng(self._seed), self.tracker.model
+        self._rng = np.random.default_rng(self._seed)
+        self._latest_model = self.tracker.model
         self._candidate: _Candidate | None = None
         self._root_key: tuple[Design, float] | None = None
         self._slow_noise: Any = 0.0
 
     def restart(self) -> None:
+        """Start a new run with the learned model, and discard the compensation of the last model switch."""
         self.tracker.restart()
         self._jump: Array | None = None
 
@@ -75,7 +77,8 @@ class ModelFollower:
         """Return what is added to the next action."""
         share = self._choose_share(design)
         if self._root_key is None or self._root_key[0] is not design or self._root_key[1] != share:
-            self._root_key, self._root = (design, share), self._excitation * _compute_excitation_root(design, share)
+            self._root_key = (design, share)
+            self._root = self._excitation * _compute_excitation_root(design, share)
         noise = self._rng.standard_normal(len(self._root))
         if design.load_filter is not None:  # a slow signal costs the same, and tells more of the steady gain
             memory = 1 - min(design.load_filter.adaptation, MAX_EXCITATION_BANDWIDTH)
@@ -152,7 +155,8 @@ def make_follower(estimator: object, excitation: float | None, seed: int | None)
 
 def _compute_excitation_root(design: Design, share: float) -> Array:
     """Return the map (p, p) from white noise that costs the same in each direction, up to the training level."""
-    problem, regulator = design.problem, design.regulator
+    problem = design.problem
+    regulator = design.regulator
     hessian = regulator.hessian - (regulator.input_scale - 1) * problem.weights.input
     scale = problem.model.input_std[problem.manipulated]
     budget = share * compute_noise_cost(design) / len(scale)

@@ -17,7 +17,12 @@ FREQUENCY_COUNT = 400
 
 
 class Margins(NamedTuple):
-    """The disk margin at the plant's inputs: all may change at once by this factor either way, or by this phase."""
+    """The disk margin at the plant's inputs. The loop stays stable if all inputs change at once within either margin.
+
+    Attributes:
+        gain: the factor by which each input's gain may rise or fall.
+        phase_degrees: the phase by which each input may lead or lag.
+    """
 
     gain: float
     phase_degrees: float
@@ -45,7 +50,8 @@ def compute_growth_rates(design: Design, plants: list[Plants]) -> Array:
 
 def compute_loop_responses(design: Design, frequency_count: int = FREQUENCY_COUNT) -> LoopResponses:
     """Return the responses on a logarithmic grid, and at the frequency of each pole of the loop."""
-    problem, law = design.problem, make_control_law(design)
+    problem = design.problem
+    law = make_control_law(design)
     plants = make_plants(problem, problem.model)[0]
     loop = _close_tapped_loops(design, law, plants)
     balanced, (scales, _) = matrix_balance(loop.F[0], permute=False, separate=True)  # states differ in their units
@@ -85,7 +91,9 @@ def compute_margins(design: Design) -> Margins:
 
 def _close_tapped_loops(design: Design, law: LinearLaw, plants: Plants) -> ClosedLoop:
     """Close each loop with the plant's delayed inputs read from the controller's registers, which halves its size."""
-    model, manipulated, size = design.filter_model, design.problem.manipulated, len(law.update)
+    model = design.filter_model
+    manipulated = design.problem.manipulated
+    size = len(law.update)
     # The rows are (delay states, all inputs), on (controller state, action). Disturbance inputs stay at zero.
     registers = np.eye(model.order - model.core.order, size + len(law.action), model.core.order)
     inputs = np.pad(np.eye(len(manipulated))[:, manipulated], ((0, 0), (size, 0)))
@@ -113,5 +121,6 @@ def _bound_log_radii(matrices: Array) -> Array:
         if not is_open.any():
             break
         matrices = (matrices / norms[:, None, None])[is_open]
-        undecided, log_norms = undecided[is_open], log_norms[is_open]
+        undecided = undecided[is_open]
+        log_norms = log_norms[is_open]
     return rates

@@ -15,31 +15,50 @@ from latentgym.statespace.regulator import LinearLaw
 
 
 class LQG(ModelController):
-    """Minimises the mean of y'Qy + u'Ru, measured from the model's operating point or from a set point.
+    """A linear-quadratic-Gaussian controller: the Kalman filter of a model, with the optimal feedback on its estimate.
 
-    Call `reset()`, then `u = act(y)` at each sample. The action uses that sample's measurement; with
-    feedthrough, where y[t] depends on u[t], see `act`. The controller runs the filter of `model_`.
+    ```text
+    minimise  the mean of  y[t]' Q y[t] + u[t]' R u[t]
+    u[t] = -G x[t|t-1] - Ge e[t]
+    ```
+
+    Here e is the innovation, and y and u are deviations from the model's operating point, or from the equilibrium at a
+    set point. The model has m outputs and p manipulated inputs. Call `reset()`, then `u = act(y)` at each sample.
+
+    `setpoint`, `action_limit`, the weights and `adaptation` can be assigned while the controller runs, and hold from
+    the next sample. Assigning anything else raises AttributeError.
 
     Args:
         estimator: a fitted estimator with `model_`, or an `InnovationModel`.
-        output_weight, input_weight: Q and R, each a number, one value per channel, or a matrix.
+        output_weight: Q; a number, one value per output, or a matrix (m, m).
+        input_weight: R; a number, one value per input, or a matrix (p, p).
         setpoint: outputs (m,) to hold with no steady offset, despite model error and constant
             disturbances. With more weighted outputs than inputs, the nearest point in the norm of Q.
         action_limit: a magnitude, one per input, a Box such as `env.action_space`, or a `scipy.optimize.Bounds`.
-            The filter sees the clipped action and there is no integrator, so nothing winds up.
+            The filter receives the clipped action and there is no integrator, so there is no windup.
         cost: (Q, R, S) on the state, such as `env.unwrapped.cost`, in place of the two weights.
             Only the true `Kalman` has that state.
         adaptation: the rate per sample, at most 1, at which unmeasured loads are estimated. A higher one rejects
             them sooner, and passes more noise to the action. By default it is chosen from the noise and the margins.
-        from_zero: measure y and u from zero: the loop rests at the model's cheapest equilibrium, wherever
+        from_zero: measure y and u from zero: the loop settles at the model's cheapest equilibrium, wherever
             its operating point is.
-        disturbance_inputs: inputs, by name or index, that are measured and cannot be moved. Pass them as
+        disturbance_inputs: inputs, by name or index, that are measured and cannot be manipulated. Pass them as
             `act(y, disturbance=d)`. The action, R and the limit then cover the other inputs only.
-        excitation, seed: on an `AdaptiveKalman`, the controller follows the model, and adds noise to the action so
-            that the plant stays identifiable. `excitation` multiplies the size of that noise, and 0 turns it off.
+        excitation: on an `AdaptiveKalman`, the controller follows the model, and adds noise to the action so that
+            the plant stays identifiable. This multiplies the size of that noise, and 0 turns it off.
+        seed: fixes that noise.
 
     Raises:
         ValueError: if an argument is invalid, or no gain stabilises the model.
+
+    Examples:
+        >>> import numpy as np
+        >>> import latentgym as lg
+        >>> system = lg.LinearSystem(A=0.9, B=0.5, C=1, W=1e-6, V=1e-6)
+        >>> controller = lg.LQG(lg.Kalman(system), setpoint=2.0)
+        >>> run = lg.collect(lg.LinearEnv(system), steps=100, policy=controller, excitation=None)
+        >>> np.round(run.y[-1], 1)
+        array([2.])
     """
 
     __slots__ = ()
@@ -73,12 +92,12 @@ class LQG(ModelController):
 
     @property
     def gain(self) -> Array:
-        """G of the action -G x[t|t-1] - Ge e[t]."""
+        """The state gain G (p, n) in the action `-G x[t|t-1] - Ge e[t]`."""
         return self.design.regulator.gain
 
     @property
     def innovation_gain(self) -> Array:
-        """Ge of that action."""
+        """The innovation gain Ge (p, m) in the action `-G x[t|t-1] - Ge e[t]`."""
         return self.design.innovation_gain
 
     @property
@@ -87,15 +106,25 @@ class LQG(ModelController):
         return None if self._is_limited or self._has_disturbances or self._follower else self.get_unconstrained_law()
 
     def get_law_state(self) -> Array | None:
-        """Return the state of `law` for the coming sample; None before switch-on and while the filter's gain varies."""
+        """Return the state from which `law` continues this controller exactly.
+
+        Returns:
+            The state for the next sample; None until the filter has started and its gain is steady.
+        """
         self._finish_pending_sample()
         tracker = self._filter.tracker
         return tracker.state if tracker.is_steady and not self._awaits_rest_point else None
 
     def to_control(self) -> control.StateSpace:
-        """Return a python-control StateSpace from y to u, in deviations and without the action limit.
+        """Convert the controller to python-control, in deviations and without the action limit.
 
         The sign is included: close the loop with `control.feedback(plant, controller, sign=1)`.
+
+        Returns:
+            A discrete-time `StateSpace` from the m outputs to the p manipulated inputs.
+
+        Raises:
+            ImportError: if python-control is not installed.
         """
         action, update, from_applied = self.get_unconstrained_law()
         update = update + from_applied @ action

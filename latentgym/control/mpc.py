@@ -24,17 +24,46 @@ MAX_VARIABLES = 2000  # horizon x manipulated inputs
 
 
 class MPC(ModelController):
-    """Minimises the cost of `lg.LQG`, plus that of the input changes, within limits.
+    """A model-predictive controller: the cost of `lg.LQG`, plus one on the input changes, minimised within limits.
+
+    ```text
+    minimise    the sum over t of  y[t]' Q y[t] + u[t]' R u[t] + du[t]' Rd du[t],    du[t] = u[t] - u[t-1]
+    subject to  action_limit on u, rate_limit on du, and output_limit on y
+    ```
+
+    The first `horizon` moves are free, and the unconstrained optimal law follows them. Without an active limit or a
+    rate weight, the action is that of `lg.LQG`. The model has m outputs and p manipulated inputs.
+
+    Each limit is a magnitude, one per channel, a Box or a `scipy.optimize.Bounds`. The limits, the weights, `horizon`,
+    `setpoint` and `adaptation` can be assigned while the controller runs.
 
     Args:
+        estimator: a fitted estimator with `model_`, or an `InnovationModel`.
         horizon: the number of free moves. Output limits are checked that far past the longest dead time, and at rest.
-        rate_weight: the weight on u[t] - u[t-1].
-        action_limit, rate_limit: hard limits on u[t] and on u[t] - u[t-1]. Where they conflict, the first holds. For
-            the predecessor of the first action, see `reset`.
-        output_limit: soft limits on the predicted outputs, which yield where they cannot be met.
+        output_weight: Q; a number, one value per output, or a matrix (m, m).
+        input_weight: R; a number, one value per input, or a matrix (p, p).
+        rate_weight: Rd, in the same forms as R.
+        setpoint: outputs (m,) to hold with no steady offset.
+        action_limit: a hard limit on `u[t]`. It takes precedence over `rate_limit`.
+        rate_limit: a hard limit on `u[t] - u[t-1]`. `reset` sets the input before the first action.
+        output_limit: a soft limit on the predicted outputs, which is relaxed where it is infeasible.
+        disturbance_inputs: inputs, by name or index, that are measured and cannot be manipulated.
+        adaptation: the rate per sample at which unmeasured loads are estimated; see `lg.LQG`.
+        from_zero: measure y and u from zero, not from the model's operating point.
+        excitation: multiplies the noise that is added to the action on an `AdaptiveKalman`; see `lg.LQG`.
+        seed: fixes that noise.
 
-    Each limit is a magnitude, one per channel, a Box or a `scipy.optimize.Bounds`. All of these arguments can be
-    assigned while the controller runs. See `lg.LQG` for the rest.
+    Raises:
+        ValueError: if an argument is invalid, `horizon` times p exceeds 2,000, or no gain stabilises the model.
+
+    Examples:
+        >>> import numpy as np
+        >>> import latentgym as lg
+        >>> system = lg.LinearSystem(A=0.9, B=0.5, C=1, W=0.01, V=0.01)
+        >>> controller = lg.MPC(lg.Kalman(system), horizon=10, setpoint=5.0, rate_limit=0.1)
+        >>> controller.reset(y=[0.0], u=[0.0])
+        >>> np.round(controller.act([0.0]), 3)
+        array([0.1])
     """
 
     __slots__ = (
@@ -97,7 +126,7 @@ class MPC(ModelController):
 
     @property
     def rate_weight(self) -> Array:
-        """The weight (p, p) on u[t] - u[t-1]."""
+        """The weight (p, p) on `u[t] - u[t-1]`. Assigning it redesigns the controller."""
         return self._specification.weights.rate
 
     @rate_weight.setter
@@ -106,7 +135,7 @@ class MPC(ModelController):
 
     @property
     def rate_limit(self) -> Limits:
-        """The bounds `.lb` and `.ub` of u[t] - u[t-1]."""
+        """The bounds `.lb` and `.ub` of `u[t] - u[t-1]`, each (p,)."""
         return self._rate_limit
 
     @rate_limit.setter
@@ -116,7 +145,7 @@ class MPC(ModelController):
 
     @property
     def output_limit(self) -> Limits:
-        """The bounds `.lb` and `.ub` of the outputs."""
+        """The bounds `.lb` and `.ub` of the outputs, each (m,)."""
         return self._output_limit
 
     @output_limit.setter
@@ -130,21 +159,49 @@ class MPC(ModelController):
 
     @property
     def stability_probability(self) -> float:
-        """The least share of stable loops, over the law and each active output limit; NaN without an uncertainty."""
+        """The least fraction of stable loops, over the law and each active output limit; NaN without an uncertainty."""
         unconstrained = self._checked_design.stability_probability
         if self._specification.uncertainty is None:
             return unconstrained
         return float(np.fmin(unconstrained, self._limit_design.stability_probability))
 
     def act(self, y: Any, disturbance: Any = None, preview: Any = None) -> Array:
-        """Return the action u[t]. `preview` (k, m) holds the set points from t on, the last of which stays."""
+        """Update the filter with a measurement, and choose the action of the same sample.
+
+        With feedthrough the action depends only on the predicted state, so `planned()` gives it before `y[t]`
+        exists. `act(y)` then takes the resulting measurement, and returns the same action.
+
+        Args:
+            y: (m,) the measurement `y[t]`, with NaN for a missing output.
+            disturbance: the current values of the `disturbance_inputs`. NaN, or None for all, keeps the last value.
+            preview: (k, m) the set points from this sample on. The last one becomes `setpoint`.
+
+        Returns:
+            The action `u[t]` (p,), within the limits.
+
+        Raises:
+            ValueError: if an argument has the wrong size, or `disturbance` is given without `disturbance_inputs`.
+                Also if `preview` is empty or holds NaN.
+        """
         if preview is None:
             return super().act(y, disturbance)
         with self._use_preview(preview):
             return super().act(y, disturbance)
 
     def planned(self, disturbance: Any = None, preview: Any = None) -> Array:
-        """Return the action for the coming sample, from the predicted state alone. See `act` for `preview`."""
+        """Compute the action of the next sample from the predicted state alone, before its measurement exists.
+
+        Args:
+            disturbance: the current values of the `disturbance_inputs`. NaN, or None for all, keeps the last value.
+            preview: (k, m) the set points from this sample on. The last one becomes `setpoint`.
+
+        Returns:
+            The action (p,), within the limits.
+
+        Raises:
+            ValueError: if an argument has the wrong size, or `disturbance` is given without `disturbance_inputs`.
+                Also if `preview` is empty or holds NaN.
+        """
         if preview is None:
             return super().planned(disturbance)
         with self._use_preview(preview):
@@ -176,7 +233,8 @@ class MPC(ModelController):
 
     def _set_settings(self, settings: dict[str, Any]) -> None:
         self._horizon = settings["horizon"]
-        rate_limit, output_limit = Limits(*settings["rate_bounds"]), Limits(*settings["output_bounds"])
+        rate_limit = Limits(*settings["rate_bounds"])
+        output_limit = Limits(*settings["output_bounds"])
         self._rate_limit = as_bounds(rate_limit, len(rate_limit.lb))
         self._output_limit = as_bounds(output_limit, len(output_limit.lb))
 
@@ -204,8 +262,10 @@ class MPC(ModelController):
         return filters
 
     def _compute_action(self) -> Array:
-        law_filter, limit_filter = self._filter, self._filters[-1]
-        signal, layout = limit_filter.signal.copy(), limit_filter.design.problem.layout
+        law_filter = self._filter
+        limit_filter = self._filters[-1]
+        signal = limit_filter.signal.copy()
+        layout = limit_filter.design.problem.layout
         if limit_filter is not law_filter:  # the predictions take the difference between the laws for a constant
             law_action = law_filter.design.action.dot(law_filter.signal)
             signal[layout.offset] = law_action - limit_filter.design.action.dot(signal)

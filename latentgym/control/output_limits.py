@@ -50,7 +50,9 @@ class LimitDesign(NamedTuple):
 
     def make_output_rows(self, lower: Array, upper: Array) -> tuple[Rows, Rows]:
         """Return the rows that bound the deviations of each output, along the horizon and at rest."""
-        predictions, size, reach = self.predictions, self.design.problem.layout.size, self.reach
+        predictions = self.predictions
+        size = self.design.problem.layout.size
+        reach = self.reach
         rest_reach = np.maximum(reach, np.linalg.norm(predictions.rest_outputs[:, :-size], axis=1))
         return (
             make_rows(predictions.outputs, size, (lower, upper), self.softness * reach),
@@ -101,10 +103,12 @@ def _add_load_filter(specification: Specification, design: Design) -> Design:
 
 def _remove_undetermined_effects(specification: Specification, design: Design, predictions: Predictions) -> Predictions:
     """Return `predictions` in which a move affects an output only from its first significant step response on."""
-    length, p = len(predictions.outputs), len(design.action)
+    length = len(predictions.outputs)
+    p = len(design.action)
     is_significant = _find_significant_responses(specification, length + SETTLING_SAMPLES)
     has_begun = np.logical_or.accumulate(is_significant, axis=0)
-    outputs, rest_outputs = predictions.outputs.copy(), predictions.rest_outputs.copy()
+    outputs = predictions.outputs.copy()
+    rest_outputs = predictions.rest_outputs.copy()
     horizon = (outputs.shape[2] - design.problem.layout.size) // p
     for move in range(horizon):
         outputs[move:, :, move * p : (move + 1) * p] *= has_begun[: length - move, :, None]
@@ -114,7 +118,8 @@ def _remove_undetermined_effects(specification: Specification, design: Design, p
 
 def _find_significant_responses(specification: Specification, steps: int) -> Mask:
     """Return (steps, m): whether the step response to some manipulated input is known to differ from zero."""
-    model, uncertainty = specification.model, specification.uncertainty
+    model = specification.model
+    uncertainty = specification.uncertainty
     with np.errstate(all="ignore"):  # an unstable response may overflow, and is then significant
         size = np.nan_to_num(np.abs(np.cumsum(model.impulse_response(steps), axis=0)), nan=np.inf)
         floor = MIN_RESPONSE_SHARE * size[:-SETTLING_SAMPLES].max(axis=0)
@@ -127,11 +132,13 @@ def _list_active_designs(limits: LimitDesign, limited_outputs: Mask) -> list[Des
     """Return the laws under each limit, at its earliest sample and at all, and under all limits at once."""
     m = len(limited_outputs)
     rows, rest_rows = limits.make_output_rows(np.where(limited_outputs, 0.0, -np.inf), np.full(m, np.inf))
-    indices, rest_indices = np.flatnonzero(find_usable_rows(rows)), np.flatnonzero(find_usable_rows(rest_rows))
+    indices = np.flatnonzero(find_usable_rows(rows))
+    rest_indices = np.flatnonzero(find_usable_rows(rest_rows))
     outputs = np.union1d(indices % m, rest_indices)
     active_sets = [(indices, rest_indices)] if len(outputs) > 1 else []
     for output in outputs:
-        own, own_rest = indices[indices % m == output], rest_indices[rest_indices == output]
+        own = indices[indices % m == output]
+        own_rest = rest_indices[rest_indices == output]
         active_sets += [(own[:1], own_rest), (own, own_rest)]
     return [
         _make_active_design(limits, select_rows(rows, active), select_rows(rest_rows, active_at_rest))
@@ -140,7 +147,8 @@ def _list_active_designs(limits: LimitDesign, limited_outputs: Mask) -> list[Des
 
 
 def _make_active_design(limits: LimitDesign, rows: Rows, rest_rows: Rows) -> Design:
-    design, to_departure = limits.design, limits.predictions.to_departure
+    design = limits.design
+    to_departure = limits.predictions.to_departure
     action = design.action + to_departure @ rows.compute_active_law()[: len(to_departure)]
     offset = to_departure @ rest_rows.compute_active_law()
     return design._replace(action=action + action[:, design.problem.layout.offset] @ offset)

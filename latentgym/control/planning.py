@@ -13,8 +13,10 @@ class Planner:
     """Finds the action nearest to the law of `limits.design` that keeps the limits."""
 
     def __init__(self, limits: LimitDesign, action_limit: Limits, rate_limit: Limits, output_limit: Limits) -> None:
-        problem, predictions = limits.design.problem, limits.predictions
-        model, layout = problem.model, problem.layout
+        problem = limits.design.problem
+        predictions = limits.predictions
+        model = problem.model
+        layout = problem.layout
         action_bounds = np.subtract(action_limit, model.u_offset[problem.manipulated])
         output_rows, rest_rows = limits.make_output_rows(*np.subtract(output_limit, model.y_offset))
         self._to_departure = predictions.to_departure

@@ -49,13 +49,17 @@ def sample_plants(
 
 def make_plants(problem: ControlProblem, model: InnovationModel, changes: Array | None = None) -> tuple[Plants, Array]:
     """Return the states of the core that the action reaches, once for each of the `changes`, if any; and their K."""
-    core, n = model.core, model.core.order
+    core = model.core
+    n = model.core.order
     is_manipulated_tap = problem.manipulated[model.taps.channels]
     basis = find_driven_subspace(core.A, core.B[:, is_manipulated_tap])
     matrix = np.block([[core.A, core.B], [core.C, core.D]])[None]
     if changes is not None:
         matrix = matrix + changes[:, :, 1 : -len(core.C)]
-    A, B, C, D = matrix[:, :n, :n], matrix[:, :n, n:], matrix[:, n:, :n], matrix[:, n:, n:]
+    A = matrix[:, :n, :n]
+    B = matrix[:, :n, n:]
+    C = matrix[:, n:, :n]
+    D = matrix[:, n:, n:]
     plants = Plants(basis.T @ A @ basis, basis.T @ B, C @ basis, D * core.D.any(axis=0), model.taps)
     return plants, basis.T @ core.K
 
@@ -76,12 +80,16 @@ def _absorb_long_lags(plants: Plants, register_lengths: Indices) -> Plants:
 
 def _add_model_error(plants: Plants, K: Array, error: ModelError, rng: np.random.Generator) -> Plants:
     """Return `plants`, each with further states for a draw of `error`."""
-    (A, B, C, D, *_), (m, r), pole_count = plants, error.to_outputs.shape, len(error.poles)
+    A, B, C, D, *_ = plants
+    m, r = error.to_outputs.shape
+    pole_count = len(error.poles)
     draws = error.mean + error.root @ rng.standard_normal((len(A), error.root.shape[1], r))
     draws = draws.reshape(len(A), pole_count, -1, r).mT.reshape(len(A), pole_count * r, -1)
-    n, to_outputs = A.shape[1], np.tile(error.to_outputs, pole_count)
+    n = A.shape[1]
+    to_outputs = np.tile(error.to_outputs, pole_count)
     C = np.concatenate([C, np.broadcast_to(to_outputs, (len(A), *to_outputs.shape))], axis=2)
     extended = np.pad(draws[..., -m:] @ C, ((0, 0), (n, 0), (0, 0)))
-    extended[:, :n, :n], extended[:, :n, n:] = A, K @ to_outputs
+    extended[:, :n, :n] = A
+    extended[:, :n, n:] = K @ to_outputs
     extended[:, n:, n:] += np.diag(np.repeat(error.poles, r))
     return plants._replace(A=extended, B=np.concatenate([B, draws[..., :-m] + draws[..., -m:] @ D], axis=1), C=C)

@@ -36,7 +36,8 @@ class Predictions(NamedTuple):
 def predict_loop(design: Design, horizon: int, length: int) -> Predictions:
     """Return the predictions for `length` samples, of which the first `horizon` have a move."""
     problem = design.problem
-    m, p = len(problem.model.C), len(design.action)
+    m = len(problem.model.C)
+    p = len(design.action)
     to_departure = invert_triangular(np.linalg.cholesky(design.regulator.hessian), lower=True).T
     transition, from_departure, readout, direct = _describe_loop(design)
 
@@ -65,9 +66,12 @@ def compute_preview_map(design: Design, predictions: Predictions) -> Array:
 
 def _describe_loop(design: Design) -> tuple[Array, Array, Array, Array]:
     """Return the matrices from (signal, departure) to the next signal, and to (y, u). Later innovations are zero."""
-    problem, model = design.problem, design.filter_model
-    layout, manipulated = problem.layout, problem.manipulated
-    state, innovation = problem.select(layout.state), problem.select(layout.innovation)
+    problem = design.problem
+    model = design.filter_model
+    layout = problem.layout
+    manipulated = problem.manipulated
+    state = problem.select(layout.state)
+    innovation = problem.select(layout.innovation)
     inputs = np.zeros((len(manipulated), layout.size))
     inputs[manipulated] = design.action
     inputs[~manipulated] = problem.select(layout.disturbance)

@@ -83,7 +83,8 @@ class ControlProblem:
     @cached_property
     def layout(self) -> SignalLayout:
         """Where each part of the signal lies."""
-        m, p = len(self.model.C), int(self.manipulated.sum())
+        m = len(self.model.C)
+        p = int(self.manipulated.sum())
         sizes = [self.model.order + self.bias_size, p, m, len(self.manipulated) - p, m, m, p, p]
         stops = np.cumsum([0, *sizes]).tolist()
         return SignalLayout._make([*map(slice, stops, stops[1:], strict=False), stops[-1] + 1])
@@ -104,8 +105,12 @@ class ControlProblem:
     @cached_property
     def target(self) -> Array:
         """The rest point (x, u, y), as a matrix on the signal. Under a slope it moves along with the set point."""
-        model, layout, manipulated = self.model, self.layout, self.manipulated
-        n, m, p = model.order, len(model.C), int(manipulated.sum())
+        model = self.model
+        layout = self.layout
+        manipulated = self.manipulated
+        n = model.order
+        m = len(model.C)
+        p = int(manipulated.sum())
         if not self.has_setpoint and manipulated.all():
             return np.zeros((n + p + m, layout.size))
         bias = self.select_bias()
@@ -137,13 +142,15 @@ class ControlProblem:
     def find_holding_action(self, y: Array, disturbance: Array) -> Array:
         """Return the action that holds the outputs `y` (m,) under the measured `disturbance`, if there is no load."""
         problem = self if self.has_setpoint else replace(self, has_setpoint=True)
-        layout, target = problem.layout, problem.target_input
+        layout = problem.layout
+        target = problem.target_input
         return np.asarray(target[:, layout.setpoint] @ y + target[:, layout.disturbance] @ disturbance + target[:, -1])
 
     @cached_property
     def slow_modes(self) -> Array:
         """Orthonormal columns (n, k) for the slow modes that the action cannot move."""
-        core, taps = self.model.core, self.model.taps
+        core = self.model.core
+        taps = self.model.taps
         poles, modes = find_undriven_modes(core.A, core.B[:, self.manipulated[taps.channels]])
         basis = make_real_basis(modes[np.abs(1 - poles) < MAX_SLOW_DISTANCE])
         return np.pad(basis, ((0, self.model.order - core.order), (0, 0)))

@@ -81,7 +81,8 @@ class Projection:
         if not scale > 0:
             return None
         count = len(self._matrix)
-        lower, upper = margins[:count] / -scale, margins[count:] / scale
+        lower = margins[:count] / -scale
+        upper = margins[count:] / scale
         if self._solver is None:
             size = self._matrix.shape[1]
             self._solver = daqp.Model()

@@ -23,7 +23,8 @@ def list_design_risks(checked: CheckedDesign, uncertainty: ModelUncertainty | No
     """Yield a message if the design failed its check, or passed it only with a far heavier input weight."""
     if uncertainty is None:
         return
-    problem, input_scale = checked.design.problem, checked.design.regulator.input_scale
+    problem = checked.design.problem
+    input_scale = checked.design.regulator.input_scale
     if checked.stability_probability < MIN_STABLE_SHARE:
         finding = f"The loop is stable on only {checked.stability_probability:.0%} of"
     elif input_scale > MAX_SILENT_SCALE:
@@ -76,7 +77,8 @@ def find_setpoint_risk(problem: ControlProblem, setpoint: Array | None) -> str |
     """Return a message if no input holds the weighted outputs near `setpoint` (m,)."""
     if setpoint is None:
         return None
-    model, weight = problem.model, problem.weights.output
+    model = problem.model
+    weight = problem.weights.output
     deviation = setpoint - model.y_offset
     outputs = problem.target[-len(model.C) :]
     reached = outputs[:, problem.layout.setpoint] @ deviation + outputs[:, -1]

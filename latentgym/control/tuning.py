@@ -39,7 +39,8 @@ def choose_adaptation(problem: ControlProblem, regulator: Regulator) -> float:
 
 
 def _measure_loop(problem: ControlProblem, regulator: Regulator, adaptation: float) -> _Measures:
-    model, manipulated = problem.model, problem.manipulated
+    model = problem.model
+    manipulated = problem.manipulated
     design = make_design(problem, regulator, design_load_filter(model, manipulated, adaptation))
     responses = compute_loop_responses(design, FREQUENCY_COUNT)
     # In units of equal cost, the peak does not depend on the units of the inputs.
