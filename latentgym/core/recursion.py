@@ -25,13 +25,12 @@ def view_windows(rows: Array, length: int) -> Array:
 
 @compile_kernel
 def _propagate_vector(F: Array, rows: Array, state: Array) -> None:
+    """Replace each row of `rows` (T, n), which holds `drive[t]`, by `x[t]`, and advance `state` from x[0] to x[T]."""
     n = len(state)
     for t in range(len(rows)):
-        for i in range(n):
-            drive = rows[t, i]
-            rows[t, i] = state[i]
-            state[i] = drive
-        for i in range(n):
+        for i in range(n):  # the row receives x[t], and the state drive[t]
+            rows[t, i], state[i] = state[i], rows[t, i]
+        for i in range(n):  # x[t+1] = drive[t] + F x[t]
             total = state[i]
             for j in range(n):
                 total += F[i, j] * rows[t, j]
@@ -40,7 +39,7 @@ def _propagate_vector(F: Array, rows: Array, state: Array) -> None:
 
 @compile_kernel
 def propagate_ranges(F: Array, rows: Array, starts: Indices, stops: Indices, states: Array) -> None:
-    """`propagate_state` on each range of `rows`, from its row of `states`."""
+    """Run `propagate_state` on each `rows[start:stop]`, from its row of `states` (ranges, n)."""
     for index in range(len(starts)):
         _propagate_vector(F, rows[starts[index] : stops[index]], states[index])
 
@@ -53,17 +52,27 @@ def propagate_state(F: Array, drive: Array, start: Array) -> Array:
 
 
 def propagate_ahead(F: Array, states: Array, drive: Array, lead: int) -> Array:
-    """Return row t (T, n) as it follows from row t - `lead` of `states`, or from row 0, by doubling."""
-    result, sums, length = states.copy(), drive.copy(), min(lead, len(states))
-    propagate_state(F, head := drive[:length].copy(), states[0])
-    span, power = 1, F  # row t of `sums` is what the `span` drives from t on add to the state after them
+    """Return (T, n) each state as the recursion predicts it from row t - `lead` of `states`, or from row 0.
+
+    ```text
+    result[t] = F^lead states[t - lead] + sum over k < lead of F^k drive[t - 1 - k]
+    ```
+
+    Each binary digit of `lead` advances all rows by its power of two, so the cost grows as log(lead).
+    """
+    result = states.copy()
+    span = 1
+    power = F  # F^span
+    span_drives = drive.copy()  # row t is what the `span` drives from t on add to the state after them
     while span <= lead and span < len(states):
         if lead & span:
-            result[span:] = result[:-span] @ power.T + sums[:-span]
+            result[span:] = result[:-span] @ power.T + span_drives[:-span]
         if 2 * span <= lead:
-            sums[:-span], power = sums[:-span] @ power.T + sums[span:], power @ power
+            span_drives[:-span] = span_drives[:-span] @ power.T + span_drives[span:]
+            power = power @ power
         span *= 2
-    result[:length] = head
+    result[:lead] = drive[:lead]
+    propagate_state(F, result[:lead], states[0])
     return result
 
 
@@ -71,7 +80,8 @@ def compute_powers(F: Array, count: int) -> Array:
     """Return F^0, ..., F^(count - 1) as (count, n, n), by doubling."""
     n = len(F)
     stacked = np.eye(count * n, n)
-    known, power = n, F  # `power` takes the first of the `known` rows to the next ones
+    known = n
+    power = F  # takes the first of the `known` rows to the next ones
     while known < len(stacked):
         added = min(known, len(stacked) - known)
         stacked[:added].dot(power, out=stacked[known : known + added])

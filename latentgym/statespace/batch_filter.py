@@ -28,7 +28,7 @@ def filter_runs(model: InnovationModel, runs: list[Trajectory], predict: bool) -
 
 def _filter_stacked(model: InnovationModel, u: Array, y: Array, stops: Array) -> Array:
     steady, planner = model.filter_matrices.steady, model.filter_matrices.planner
-    rows, states = np.append(0, stops[:-1]), compute_drive(steady, u, y, np.empty((len(y), model.order)))
+    rows, states = np.append(0, stops[:-1]), compute_drive(steady, u, y, out=np.empty((len(y), model.order)))
     length = int((stops - rows).max())
     gains = planner.plan_gains(planner.start.copy(), y[:length], u[:0], np.zeros(length, dtype=bool))
     current = np.tile(model.initial_mean, (len(rows), 1))

@@ -49,15 +49,13 @@ from latentgym.statespace.filtering import (
     FilterResult,
     Predictor,
     compute_log_likelihood,
-    estimate_initial_state,
     run_filter,
 )
+from latentgym.statespace.initial_state import estimate_initial_state
 from latentgym.statespace.missing_inputs import impute_inputs, impute_tap_signals
 from latentgym.statespace.python_control import make_state_space
 from latentgym.statespace.square_root_filter import GainPlanner, make_excess_covariance
 lazy from latentgym.statespace.torch_filter import TorchFilter
-
-MAX_PRIOR_HORIZON = 2000  # samples over which the output energy of an initial state is measured
 
 
 class Forecast(NamedTuple):
@@ -407,8 +405,7 @@ class InnovationModel(Immutable):
         start = self.initial_mean
         if y is not None:
             y = as_signal(y, "y", len(self.C))[: len(u)]
-            horizon = min(len(u), MAX_PRIOR_HORIZON)
-            start = estimate_initial_state(self.filter_matrices, start, u[: len(y)], input_std[: len(y)], y, horizon)
+            start = estimate_initial_state(self.filter_matrices, start, u, input_std, y)
         return self._run_open_loop(u, start)
 
     def impulse_response(self, steps: int = 50) -> Array:
