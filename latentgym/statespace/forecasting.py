@@ -5,7 +5,8 @@ from numpy.typing import ArrayLike
 
 from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory
-from latentgym.statespace.model import Forecast, InnovationModel
+from latentgym.statespace.model import InnovationModel
+from latentgym.statespace.open_loop import Forecast
 from latentgym.statespace.uncertainty import ModelUncertainty, list_gaussian_components, perturb_model
 
 MAX_PAST_ROWS = 3000

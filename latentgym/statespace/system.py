@@ -11,7 +11,8 @@ from latentgym.core.riccati import solve_riccati
 from latentgym.core.runtime import import_optional
 from latentgym.core.validation import Array, as_count, as_matrix, as_positive, as_symmetric
 from latentgym.statespace.continuous import discretize
-from latentgym.statespace.model import Immutable, InnovationModel, as_dynamics
+from latentgym.statespace.frozen import Immutable, as_dynamics
+from latentgym.statespace.model import InnovationModel
 
 
 class SteadyFilter(NamedTuple):
