@@ -1,9 +1,11 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from reference_filter import PRIORS, make_test_model, make_test_signals, run_reference_smoother
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 import latentgym as lg
+from latentgym.statespace.smoothing import smooth_outputs
 
 
 @pytest.mark.parametrize(("share", "initial_cov", "length"), [(0, 2.0, 300), (0.3, 1e-3, 300), (0.01, 2.0, 12_000)])
@@ -54,3 +56,14 @@ def test_a_wide_prior_gives_the_posterior_of_a_regression_on_all_states(initial_
     np.testing.assert_allclose(states.mean, expected_mean, atol=1e-6)
     np.testing.assert_allclose(states.std, expected_std, rtol=1e-3)
     assert outputs.std[1, 0] == pytest.approx(np.hypot(expected_std[1, 0], 0.01), rel=1e-3)
+
+
+@pytest.mark.parametrize("prior", PRIORS)
+@pytest.mark.parametrize("gap_share", [0.02, 0.4])
+def test_smoothed_outputs_match_the_reference(prior, gap_share):
+    model = make_test_model(prior)
+    u, y = make_test_signals(80, gap_share)
+    expected_mean, expected_std = run_reference_smoother(model, u, y)
+    outputs = smooth_outputs(model, lg.Trajectory(u, y))
+    np.testing.assert_allclose(outputs.mean, expected_mean, atol=1e-6)
+    np.testing.assert_allclose(outputs.std**2, expected_std**2, atol=1e-7)

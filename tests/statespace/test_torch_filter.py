@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from reference_filter import PRIORS, make_test_model, make_test_signals, run_reference_filter
 
 import latentgym as lg
 
@@ -32,3 +33,13 @@ def test_a_list_of_runs_gives_a_list(learned):
     runs = [lg.collect("random", length) for length in (30, 50)]
     np.testing.assert_array_equal(learned.predict(runs)[1], learned.predict(runs[1]))
     assert [len(states) for states in learned.estimate(runs)] == [30, 50]
+
+
+@pytest.mark.parametrize("prior", PRIORS)
+@pytest.mark.parametrize("gap_share", [0.0, 0.2])
+def test_it_matches_the_reference(prior, gap_share):
+    model = make_test_model(prior)
+    signals = [make_test_signals(150, gap_share, seed) for seed in range(3)]
+    expected = [run_reference_filter(model, u, y).states for u, y in signals]
+    u, y = torch.tensor(np.stack(signals, axis=1))
+    np.testing.assert_allclose(model.to_torch()(u, y), expected, atol=1e-7)
