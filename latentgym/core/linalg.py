@@ -20,6 +20,7 @@ def compute_eigenvalues(matrix: Array) -> Array:
 
 
 def compute_spectral_radius(matrix: Array) -> float:
+    """Return the largest modulus of an eigenvalue; 0 for an empty matrix."""
     return float(np.abs(compute_eigenvalues(matrix)).max(initial=0.0))
 
 
@@ -74,6 +75,7 @@ def compute_signed_factors(matrix: Array) -> tuple[Array, Array]:
 
 @functools.cache
 def _get_upper_mask(width: int) -> Array:
+    """Return the mask (width, width) of the upper triangle."""
     return np.triu(np.ones((width, width), dtype=bool))
 
 
@@ -100,7 +102,11 @@ def compute_ridge_factor(rows: Array, ridge: float) -> Array:
 
 def extend_triangular_factor(R: Array, rows: Array, *, is_triangular: bool = False) -> Array:
     """Return the factor of R stacked on `rows`, which may be a square triangular factor themselves."""
-    return np.asarray(lapack.dtpqrt(len(R) * is_triangular, min(len(R), 16), R, rows)[0]) if len(rows) else R
+    if not len(rows):
+        return R
+    triangular_row_count = len(R) if is_triangular else 0
+    block_size = min(len(R), 16)
+    return np.asarray(lapack.dtpqrt(triangular_row_count, block_size, R, rows)[0])
 
 
 def compute_cholesky(matrix: Array) -> Array:
@@ -113,6 +119,7 @@ def compute_cholesky(matrix: Array) -> Array:
 
 
 def invert_triangular(R: Array, *, lower: bool = False) -> Array:
+    """Return the inverse of an upper-triangular `R`, or of a `lower` one."""
     inverse: Array
     inverse, singular = lapack.dtrtri(R, lower=int(lower))
     if singular:

@@ -20,32 +20,44 @@ class NotStabilisableError(ValueError):
 
 
 class Riccati(NamedTuple):
-    cost: Array  # X, (n, n)
-    gain: Array  # (p, n)
-    hessian: Array  # B'XB + R, (p, p)
+    """The solution of X = A'XA + Q - gain' hessian gain.
+
+    Attributes:
+        cost: X, (n, n).
+        gain: (p, n), which is hessian^-1 (B'XA + S').
+        hessian: (p, p), which is B'XB + R.
+    """
+
+    cost: Array
+    gain: Array
+    hessian: Array
 
 
 @limit_blas_threads
 def solve_riccati(A: Array, B: Array, Q: Array, R: Array, S: Array) -> Riccati:
-    """The stabilising gain that minimises the sum of x'Qx + u'Ru + 2x'Su under u = -gain x.
+    """Return the stabilising gain that minimises the sum of x'Qx + u'Ru + 2x'Su under u = -gain x.
 
     Singular weights get 1e-10 of their size added, so that a stabilising solution exists wherever
     (A, B) can be stabilised. Doubling finds it, many times faster than a QZ decomposition; Newton
     steps repair the digits that doubling loses on a nearly singular R.
     """
     n, p = B.shape
-    singular = _is_singular(np.vstack([np.hstack([Q, S]), np.hstack([S.T, R])]))
-    size = float(np.linalg.norm(Q)) or 1 / (float(np.vdot(B, B)) or 1.0) * (float(np.linalg.norm(R)) or 1.0)
-    if singular:
+    is_singular = _is_singular(np.vstack([np.hstack([Q, S]), np.hstack([S.T, R])]))
+    size = _measure_state_weight(B, Q, R)
+    if is_singular:
         Q = Q + _REGULARISATION * size * np.eye(n)
+    # Each input is measured in the unit that costs 1 over one step.
     unit = np.sqrt(replace_zero_scales(np.diag(B.T @ Q @ B + R)))
-    B, S, R = B / unit, S / unit, R / np.outer(unit, unit) + singular * _REGULARISATION * np.eye(p)
+    B = B / unit
+    S = S / unit
+    R = R / np.outer(unit, unit)
+    if is_singular:
+        R = R + _REGULARISATION * np.eye(p)
 
     def solve_with_slack(slack: float) -> Riccati:
         # Any stabilising gain starts Newton's method; a heavier regularisation is easier to solve for one.
-        return _refine_by_newton(
-            A, B, Q, R, S, _solve_by_doubling(A, B, Q + slack * size * np.eye(n), R + slack * np.eye(p), S)
-        )
+        initial_cost = _solve_by_doubling(A, B, Q + slack * size * np.eye(n), R + slack * np.eye(p), S)
+        return _refine_by_newton(A, B, Q, R, S, initial_cost)
 
     for method in (
         partial(solve_with_slack, 0.0),
@@ -67,7 +79,7 @@ def solve_riccati(A: Array, B: Array, Q: Array, R: Array, S: Array) -> Riccati:
 
 @limit_blas_threads
 def solve_regulator(A: Array, B: Array, Q: Array, R: Array, S: Array) -> Riccati:
-    """`solve_riccati`, with the weights as they are wherever that gives a clearly stable loop.
+    """Return `solve_riccati` without regularisation wherever that gives a clearly stable loop.
 
     A learned basis can hold states a million times the others, and then no regularisation is small.
     """
@@ -78,13 +90,24 @@ def solve_regulator(A: Array, B: Array, Q: Array, R: Array, S: Array) -> Riccati
     return solve_riccati(A, B, Q, R, S)
 
 
+def _measure_state_weight(B: Array, Q: Array, R: Array) -> float:
+    """Return the norm of Q. If that is zero, return the cost of the input that moves the state by 1."""
+    state_weight = float(np.linalg.norm(Q))
+    if state_weight:
+        return state_weight
+    squared_input_gain = float(np.vdot(B, B)) or 1.0
+    input_weight = float(np.linalg.norm(R)) or 1.0
+    return 1 / squared_input_gain * input_weight
+
+
 def _is_singular(weights: Array) -> bool:
+    """Return whether `weights`, scaled to a unit diagonal, has an eigenvalue below 1e-9."""
     scale = np.sqrt(replace_zero_scales(np.diag(weights)))
     return bool(lapack.dpotrf(weights / np.outer(scale, scale) - 1e-9 * np.eye(len(scale)))[1])
 
 
 def _solve_by_qz(A: Array, B: Array, Q: Array, R: Array, S: Array) -> Riccati:
-    """For a loop so far from normal that its powers lose all digits. SciPy's gain can be bad, so it is checked."""
+    """Return SciPy's solution, for a loop whose powers lose all digits. Its gain can be unstable, so it is checked."""
     X = solve_discrete_are(A, B, symmetrize(Q), symmetrize(R), s=S)
     hessian = B.T @ X @ B + R
     gain = np.linalg.solve(hessian, B.T @ X @ A + S.T)
@@ -94,10 +117,12 @@ def _solve_by_qz(A: Array, B: Array, Q: Array, R: Array, S: Array) -> Riccati:
 
 
 def _solve_by_doubling(A: Array, B: Array, Q: Array, R: Array, S: Array) -> Array:
-    """Structure-preserving doubling: pass k gives the optimal cost over 2^k steps."""
+    """Return X by structure-preserving doubling, whose pass k gives the optimal cost over 2^k steps."""
     n = len(A)
     solved = np.linalg.solve(R, np.hstack([S.T, B.T]))
-    A, G, X = A - B @ solved[:, :n], B @ solved[:, n:], Q - S @ solved[:, :n]
+    A = A - B @ solved[:, :n]  # without the cross term S
+    G = B @ solved[:, n:]  # B R^-1 B'
+    X = Q - S @ solved[:, :n]
     identity = np.eye(n)
     for _ in range(48):
         solved = lapack.dgesv(identity + G.dot(X), np.concatenate((A, G), axis=1))[2]
@@ -110,7 +135,7 @@ def _solve_by_doubling(A: Array, B: Array, Q: Array, R: Array, S: Array) -> Arra
     return symmetrize(X)
 
 
-def _refine_by_newton(A: Array, B: Array, Q: Array, R: Array, S: Array, X: Array, doublings: int = 48) -> Riccati:
+def _refine_by_newton(A: Array, B: Array, Q: Array, R: Array, S: Array, X: Array, *, doublings: int = 48) -> Riccati:
     """Alternate the best gain for a cost and the exact cost of that gain, which also proves it stable."""
     best = None
     for _ in range(40):

@@ -23,7 +23,7 @@ def require_value_count(count: int, source: str) -> None:
 
 
 def as_floats(value: Any, name: str, *, missing_ok: bool = False) -> Array:
-    """`value` as a C-ordered float64 array, copied only if needed."""
+    """Return `value` as a C-ordered float64 array, copied only if needed."""
     if type(value) in (float, int) and isfinite(value):
         return np.array(value, dtype=float)
     if (
@@ -52,7 +52,7 @@ def as_floats(value: Any, name: str, *, missing_ok: bool = False) -> Array:
 
 
 def as_signal(value: Any, name: str, channels: int | None = None, *, missing_ok: bool = True) -> Array:
-    """A (T, channels) array; a flat array is one channel."""
+    """Return a (T, channels) array; a flat array is one channel."""
     array = as_floats(value, name, missing_ok=missing_ok)
     if array.ndim == 1:
         array = array[:, None]
@@ -65,7 +65,7 @@ def as_signal(value: Any, name: str, channels: int | None = None, *, missing_ok:
 
 
 def as_vector(value: Any, name: str, size: int, *, missing_ok: bool = False) -> Array:
-    """One sample, of shape (size,)."""
+    """Return one sample, of shape (size,)."""
     array = as_floats(() if value is None and size == 0 else value, name, missing_ok=missing_ok)
     if array.size != size:
         raise ValueError(f"{name} must have {size} value(s), but has shape {array.shape}.")
@@ -73,7 +73,7 @@ def as_vector(value: Any, name: str, size: int, *, missing_ok: bool = False) -> 
 
 
 def as_per_channel(value: Any, name: str, size: int) -> Array:
-    """A read-only copy with one value for each channel; a scalar is broadcast."""
+    """Return a read-only copy with one value for each channel; a scalar is broadcast."""
     array = as_floats(() if value is None and size == 0 else value, name)
     vector = np.full(size, array) if array.ndim == 0 else as_vector(array, name, size).copy()
     vector.flags.writeable = False
@@ -81,7 +81,7 @@ def as_per_channel(value: Any, name: str, size: int) -> Array:
 
 
 def as_matrix(value: Any, name: str, rows: int | None = None, columns: int | None = None) -> Array:
-    """A read-only copy of the given shape; a flat array fills the dimension that is left open."""
+    """Return a read-only copy of the given shape; a flat array fills the dimension that is left open."""
     array = np.array(as_floats(value, name))
     if array.ndim < 2:
         is_column = columns == 1 or (columns is None and rows == array.size)
@@ -94,12 +94,14 @@ def as_matrix(value: Any, name: str, rows: int | None = None, columns: int | Non
 
 
 def as_symmetric(value: Any, name: str, size: int, *, indefinite_ok: bool = False) -> Array:
-    """A covariance or a weight, from a number (times the identity), a diagonal or a matrix."""
+    """Return a covariance or a weight, from a number (times the identity), a diagonal or a matrix."""
     if np.ndim(value) < 2:
-        matrix = np.diag(eigenvalues := as_per_channel(value, name, size))
+        eigenvalues = as_per_channel(value, name, size)
+        matrix = np.diag(eigenvalues)
     else:
         matrix = as_matrix(value, name, size, size)
-        if np.count_nonzero(asymmetry := matrix - matrix.T):
+        asymmetry = matrix - matrix.T
+        if np.count_nonzero(asymmetry):
             if np.abs(asymmetry).max() > 1e-9 * np.abs(matrix).max():
                 raise ValueError(f"{name} must be symmetric.")
             matrix = (matrix + matrix.T) / 2
@@ -111,7 +113,7 @@ def as_symmetric(value: Any, name: str, size: int, *, indefinite_ok: bool = Fals
 
 
 def as_count(value: Any, name: str, minimum: int = 1, maximum: int | None = None) -> int:
-    """A whole number within its limits."""
+    """Return `value` as an integer from `minimum` to `maximum`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
     if maximum is not None and int(value) > maximum:
@@ -120,12 +122,12 @@ def as_count(value: Any, name: str, minimum: int = 1, maximum: int | None = None
 
 
 def as_size(value: Any, name: str, maximum: int) -> int | None:
-    """A size that may be left out, to be chosen from the data."""
+    """Return a count up to `maximum`, or None for one that is to be chosen from the data."""
     return None if value is None else as_count(value, name, maximum=maximum)
 
 
 def as_positive(value: Any, name: str, *, zero_ok: bool = False) -> float:
-    """A finite number above zero."""
+    """Return a finite number above zero, or at least zero with `zero_ok`."""
     if not isinstance(value, Real) or not 0 <= float(value) < np.inf or (value == 0 and not zero_ok):
         raise ValueError(f"{name} must be a {'non-negative' if zero_ok else 'positive'} number, not {value!r}.")
     return float(value)
@@ -144,13 +146,14 @@ class Limits(NamedTuple):
 
 
 def as_bounds(limit: Any, size: int, name: str = "action_limit") -> Limits:
-    """Read-only bounds from None, a magnitude (for all or per input), a Box or SciPy's Bounds."""
+    """Return read-only bounds from None, a magnitude (for all or per input), a Box or SciPy's Bounds."""
     bounds = np.array(_parse_bounds(limit, size, name))
     bounds.flags.writeable = False
     return Limits(*bounds)
 
 
 def _parse_bounds(limit: Any, size: int, name: str) -> tuple[Array, Array]:
+    """Return the lower and the upper bounds, each (size,), for any form that `as_bounds` accepts."""
     if limit is None:
         return np.full(size, -np.inf), np.full(size, np.inf)
     if hasattr(limit, "lb"):
@@ -170,7 +173,7 @@ def _parse_bounds(limit: Any, size: int, name: str) -> tuple[Array, Array]:
 
 
 def as_choice(value: Any, kind: str, choices: Iterable[str]) -> str:
-    """`value` if it is one of `choices`; otherwise an error that lists them."""
+    """Return `value` if it is one of `choices`; otherwise raise an error that lists them."""
     names = list(choices)
     if value not in names:
         close = difflib.get_close_matches(str(value), names, n=1)
@@ -180,7 +183,7 @@ def as_choice(value: Any, kind: str, choices: Iterable[str]) -> str:
 
 
 def as_optional_flag(value: Any, name: str) -> bool | None:
-    """True, False, or None for a choice that is left to the data."""
+    """Return True, False, or None for a choice that is left to the data."""
     if value is not None and not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True, False or None, not {value!r}.")
     return None if value is None else bool(value)

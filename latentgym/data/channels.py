@@ -10,6 +10,7 @@ from latentgym.core.validation import Array, Mask
 
 
 def make_default_names(prefix: str, count: int) -> tuple[str, ...]:
+    """Return `count` names such as u1, u2, ... for the `prefix` "u"."""
     return tuple(f"{prefix}{index + 1}" for index in range(count))
 
 
@@ -19,7 +20,7 @@ def normalize_name(name: str) -> str:
 
 
 def as_channel_names(given: Sequence[str] | None, prefix: str, count: int, source: Any = None) -> tuple[str, ...]:
-    """`count` distinct names: those given, those of the pandas object `source`, or the defaults."""
+    """Return `count` distinct names: those given, those of the pandas object `source`, or the defaults."""
     if given is None:
         given = list(getattr(source, "columns", [getattr(source, "name", None)]))
         if not all(isinstance(name, str) for name in given):
@@ -32,7 +33,8 @@ def as_channel_names(given: Sequence[str] | None, prefix: str, count: int, sourc
 
 def select_channels(keys: Any, names: Sequence[str], argument: str) -> Mask:
     """Return a mask over `names` from one name or 0-based index, or from several."""
-    mask, normalized = np.zeros(len(names), dtype=bool), [normalize_name(name) for name in names]
+    mask = np.zeros(len(names), dtype=bool)
+    normalized = [normalize_name(name) for name in names]
     for key in [keys] if np.ndim(keys) == 0 else keys:
         if isinstance(key, str) and normalize_name(key) in normalized:
             mask[names.index(key) if key in names else normalized.index(normalize_name(key))] = True
@@ -48,7 +50,8 @@ def reorder_channels(signal: Array, names: Sequence[str], expected: Sequence[str
     if len(names) != len(expected):
         raise ValueError(f"Expected {len(expected)} {kind}(s), {list(expected)}, but the data have {list(names)}.")
     if set(names) != set(expected):
-        names, expected = [normalize_name(name) for name in names], [normalize_name(name) for name in expected]
+        names = [normalize_name(name) for name in names]
+        expected = [normalize_name(name) for name in expected]
     if all(name == other or name not in expected for name, other in zip(names, expected, strict=True)):
         return signal
     if set(names) != set(expected):

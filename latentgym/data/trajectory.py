@@ -22,10 +22,28 @@ TRAJECTORY_FIELDS = ("u", "y", "x", "dt", "input_names", "output_names", "strict
 class Trajectory:
     """One unbroken run: row t holds `y[t]` and the `u[t]` applied after seeing it. NaN means missing.
 
-    `u` is (T, p), or None for output-only data; `y` is (T, m); `x` is the true state (T, n), if known.
-    A flat array is one channel. Names come from the arguments or from pandas columns.
-    `strictly_proper` states that y[t] was measured before u[t] was applied, so that D = 0; `lg.collect` sets it.
-    `dt` is in seconds. Summaries and plots show times in `time_unit` ("ms", "s", "min", "h", ...); `lg.read` sets it.
+    Each argument becomes the attribute of the same name. A flat array is one channel. `len(data)` is T, and a
+    slice such as `data[:1000]` is a Trajectory.
+
+    Attributes:
+        u: (T, p) the inputs. Pass None for output-only data.
+        y: (T, m) the outputs.
+        x: (T, n) the true state, or None if it is not known.
+        dt: the sample time in seconds, or None.
+        input_names: p distinct names; by default the pandas columns of `u`, or u1, u2, ...
+        output_names: m distinct names, likewise.
+        strictly_proper: whether `y[t]` was measured before `u[t]` was applied, so that D = 0. `lg.collect` sets it.
+        time_unit: in which summaries and plots show times: "ms", "s", "min", "h", ... `lg.read` sets it.
+
+    Raises:
+        ValueError: if `y` is empty, the signals differ in length or hold infinite values, or a size limit is exceeded.
+
+    Examples:
+        >>> import numpy as np
+        >>> import latentgym as lg
+        >>> data = lg.Trajectory(u=np.ones(100), y=np.zeros((100, 2)), dt=0.5, input_names=["valve"])
+        >>> data[:10]
+        Trajectory(10 samples, inputs=('valve',), outputs=('y1', 'y2'))
     """
 
     u: Array
@@ -81,7 +99,7 @@ class Trajectory:
         return len(self.y)
 
     def __getitem__(self, rows: slice) -> Trajectory:
-        """A segment of the run, such as `data[:1000]`."""
+        """Return a segment of the run, such as `data[:1000]`."""
         if not isinstance(rows, slice) or rows.step not in (None, 1):
             raise TypeError("A Trajectory takes only plain slices, such as data[:1000].")
         return replace(self, u=self.u[rows], y=self.y[rows], x=None if self.x is None else self.x[rows])
@@ -90,19 +108,37 @@ class Trajectory:
         return f"Trajectory({len(self)} samples, inputs={self.input_names}, outputs={self.output_names})"
 
     def select(self, input_names: Sequence[str], output_names: Sequence[str]) -> tuple[Array, Array]:
-        """`u` and `y` with their columns in the order of those names; by position if no name is shared."""
+        """Return the signals with their columns in a given order; by position if no name is shared.
+
+        Args:
+            input_names: the p inputs, in the expected order.
+            output_names: the m outputs, likewise.
+
+        Returns:
+            `u` (T, p) and `y` (T, m).
+
+        Raises:
+            ValueError: if the number of channels differs, or the names match only in part and in another order.
+        """
         return (
             reorder_channels(self.u, self.input_names, input_names, "input"),
             reorder_channels(self.y, self.output_names, output_names, "output"),
         )
 
     def save(self, path: PathLike) -> None:
-        """Write an .npz file that `lg.load` and `lg.read` give back exactly."""
+        """Write an .npz file that `lg.load` and `lg.read` give back exactly.
+
+        Args:
+            path: the file, which is replaced atomically.
+
+        Raises:
+            ValueError: if `path` is not a regular file in an existing directory.
+        """
         write_archive(path, Record("Trajectory", {name: getattr(self, name) for name in TRAJECTORY_FIELDS}))
 
 
 def as_runs(data: Any) -> list[Trajectory]:
-    """A Trajectory or a list of them, as a list with the same channels in the same order."""
+    """Return a Trajectory or a list of them as a list with the same channels in the same order."""
     runs = list(data) if isinstance(data, list | tuple) else [data]
     if not runs or not all(isinstance(run, Trajectory) for run in runs):
         raise ValueError("Expected a Trajectory or a non-empty list of them; use lg.Trajectory(u=u, y=y).")

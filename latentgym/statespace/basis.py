@@ -16,20 +16,29 @@ from latentgym.statespace.model import InnovationModel
 
 @dataclass(frozen=True, eq=False)
 class StateBasis:
-    """Over a horizon of H samples. Dead time plays no part, as it is the same in every model."""
+    """The outputs that each state stands for, over H samples. Dead time is the same in every model, so it is left out.
 
-    whitening: Array  # (H m, H m)
-    responses: Array  # (H m, size): the whitened outputs for each unit state; zero for a spare state
-    rest_response: Array  # (H m,): the outputs from the zero state
+    Attributes:
+        whitening: (H m, H m) makes the first model's noise on the outputs white.
+        responses: (H m, size) the whitened outputs for each unit state; zero for a spare state.
+        rest_response: (H m,) the outputs from the zero state.
+        u_offset: (p,) the constant input.
+    """
+
+    whitening: Array
+    responses: Array
+    rest_response: Array
     u_offset: Array
 
 
 def make_state_basis(model: InnovationModel, size: int, horizon: int) -> StateBasis:
     """Return the basis of `model.core`, with spare states up to `size`."""
-    core, m = model.core, len(model.C)
-    n, (F, _, K, _) = core.order, core.get_predictor()
+    core = model.core
+    m, n = core.C.shape
+    F, _, K, _ = core.get_predictor()
     whitening = model.filter_matrices.planner.steady_gains[n:]
     responses = compute_observability(F, whitening @ core.C, horizon)
+    # The whitening is block Toeplitz, with the filter's response at each lag. Index -1 is the zero block.
     blocks = np.concatenate([whitening[None], -responses[:-1] @ K, np.zeros((1, m, m))])
     lags = np.subtract.outer(np.arange(horizon), np.arange(horizon)).clip(-1)
     return StateBasis(
@@ -42,12 +51,13 @@ def make_state_basis(model: InnovationModel, size: int, horizon: int) -> StateBa
 
 def _compute_responses(core: InnovationModel, u: Array, horizon: int) -> Array:
     """Return the outputs (H m, n + 1) under the constant input `u`, as a matrix on (x[0], 1)."""
-    n, deviation = core.order, u - core.u_offset
+    n = core.order
+    deviation = u - core.u_offset
     A = np.eye(n + 1)
-    A[:n, :n], A[:n, n] = core.A, core.B @ deviation + core.drift
-    return compute_observability(A, np.column_stack([core.C, core.D @ deviation + core.y_offset]), horizon).reshape(
-        -1, n + 1
-    )
+    A[:n, :n] = core.A
+    A[:n, n] = core.B @ deviation + core.drift
+    C = np.column_stack([core.C, core.D @ deviation + core.y_offset])
+    return compute_observability(A, C, horizon).reshape(-1, n + 1)
 
 
 def fit_state_map(model: InnovationModel, basis: StateBasis) -> tuple[Array, StateBasis]:
@@ -55,16 +65,19 @@ def fit_state_map(model: InnovationModel, basis: StateBasis) -> tuple[Array, Sta
 
     Where the model has more states than the basis uses, the basis gives them spare ones.
     """
-    responses = _compute_responses(model.core, basis.u_offset, len(basis.whitening) // len(model.C))
+    horizon = len(basis.whitening) // len(model.C)
+    responses = _compute_responses(model.core, basis.u_offset, horizon)
     responses[:, -1] -= basis.rest_response
-    responses, is_used = basis.whitening @ responses, basis.responses.any(axis=0)
+    responses = basis.whitening @ responses
+    is_used = basis.responses.any(axis=0)
     mapping = np.zeros((len(is_used), responses.shape[1]))
     mapping[is_used] = np.linalg.lstsq(basis.responses[:, is_used], responses)[0]
     spare = np.flatnonzero(~is_used)[: max(model.core.order - int(is_used.sum()), 0)]
     if not len(spare):
         return mapping, basis
-    extended, unseen = basis.responses.copy(), np.linalg.svd(mapping[:, :-1])[2][-len(spare) :]
-    extended[:, spare] = responses[:, :-1] @ unseen.T
+    null_directions = np.linalg.svd(mapping[:, :-1]).Vh[-len(spare) :]
+    extended = basis.responses.copy()
+    extended[:, spare] = responses[:, :-1] @ null_directions.T
     mapping[spare] = np.linalg.lstsq(extended[:, spare], responses)[0]
     return mapping, replace(basis, responses=extended)
 
@@ -72,14 +85,25 @@ def fit_state_map(model: InnovationModel, basis: StateBasis) -> tuple[Array, Sta
 def express_in_basis(model: InnovationModel, basis: StateBasis) -> tuple[InnovationModel, StateBasis]:
     """Return `model` with the state and the input offset of `basis`; `drift` and `y_offset` make up for them."""
     mapping, basis = fit_state_map(model, basis)
-    core, forward, shift = model.core, mapping[:, :-1], mapping[:, -1]
-    back, deviation = np.linalg.pinv(forward), basis.u_offset - model.u_offset
-    A, B, C, excess = forward @ core.A @ back, forward @ core.B, core.C @ back, core.initial_excess_cov
+    core = model.core
+    forward = mapping[:, :-1]
+    shift = mapping[:, -1]
+    backward = np.linalg.pinv(forward)
+    deviation = basis.u_offset - model.u_offset
+    A = forward @ core.A @ backward
+    B = forward @ core.B
+    C = core.C @ backward
+    excess = core.initial_excess_cov
     expressed = replace(
-        core, A=A, B=B, C=C, K=forward @ core.K, u_offset=basis.u_offset,
+        core,
+        A=A,
+        B=B,
+        C=C,
+        K=forward @ core.K,
+        u_offset=basis.u_offset,
         y_offset=core.y_offset + core.D @ deviation - C @ shift,
         drift=forward @ core.drift + B @ deviation + shift - A @ shift,
         initial_mean=forward @ core.initial_mean + shift,
         initial_excess_cov=None if excess is None else symmetrize(forward @ excess @ forward.T),
-    )  # fmt: skip
+    )
     return expressed.with_input_delays(model.input_delays), basis

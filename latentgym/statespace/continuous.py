@@ -37,13 +37,16 @@ def convert_to_continuous(A: Array, B: Array, C: Array, D: Array, dt: float) -> 
     A, B, C, fast_gain, fast_count = _remove_fast_modes(basis.T @ A @ basis, basis.T @ B, C @ basis)
     n, p = B.shape
     poles = compute_eigenvalues(A)
-    if len(negative := poles.real[(poles.imag == 0) & (poles.real <= 1e-14)]):
+    negative = poles.real[(poles.imag == 0) & (poles.real <= 1e-14)]
+    if len(negative):
         raise ValueError(
             f"The pole {negative[0]:.4g} is not positive, so no continuous-time model of this order has it. It is "
             "faster than the sample time; fit a lower order, or use to_control()."
         )
     generator = np.real(logm(np.block([[A, B], [np.eye(p, n + p, n)]])))
-    B, D, delays = generator[:n, n:].copy(), D + fast_gain, np.zeros(p)
+    B = generator[:n, n:].copy()
+    D = D + fast_gain
+    delays = np.zeros(p)
     for channel in range(p if fast_count else 0):
         # The fast modes cancel what the slow ones would have done before the dead time has passed.
         def compute_remainder(delay: float, channel: int = channel) -> Array:
@@ -65,7 +68,8 @@ def _remove_fast_modes(A: Array, B: Array, C: Array) -> tuple[Array, Array, Arra
     T, basis, n = schur(A, sort=is_slow)
     if n in (0, len(A)):
         return A, B, C, np.zeros((len(C), B.shape[1])), 0
-    B, C = basis.T @ B, C @ basis
+    B = basis.T @ B
+    C = C @ basis
     coupling = solve_sylvester(T[:n, :n], -T[n:, n:], -T[:n, n:])  # makes T block diagonal
     fast_gain = (C[:, :n] @ coupling + C[:, n:]) @ np.linalg.solve(np.eye(len(A) - n) - T[n:, n:], B[n:])
     return T[:n, :n], B[:n] - coupling @ B[n:], C[:, :n], fast_gain, len(A) - n
@@ -76,9 +80,13 @@ def discretize(A: Array, B: Array, intensity: Array, dt: float) -> tuple[Array, 
 
     Van Loan's block exponential (1978) overflows on a stiff system, so it covers a short step that is then doubled.
     """
-    (n, p), doublings = B.shape, int(np.log2(max(np.linalg.norm(A, 1) * dt, 1.0))) + 1
-    block = expm(np.block([[-A, intensity], [0 * A, A.T]]) * dt / 2**doublings)
-    transition, covariance = block[n:, n:].T, block[n:, n:].T @ block[:n, n:]
+    n, p = B.shape
+    doublings = int(np.log2(max(np.linalg.norm(A, 1) * dt, 1.0))) + 1
+    block = expm(np.block([[-A, intensity], [np.zeros((n, n)), A.T]]) * dt / 2**doublings)
+    transition = block[n:, n:].T
+    covariance = transition @ block[:n, n:]
     for _ in range(doublings):
-        transition, covariance = transition @ transition, covariance + transition @ covariance @ transition.T
-    return transition, expm(np.block([[A, B], [np.zeros((p, n + p))]]) * dt)[:n, n:], symmetrize(covariance)
+        covariance = covariance + transition @ covariance @ transition.T
+        transition = transition @ transition
+    held_input_transition = expm(np.block([[A, B], [np.zeros((p, n + p))]]) * dt)
+    return transition, held_input_transition[:n, n:], symmetrize(covariance)

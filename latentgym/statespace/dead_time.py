@@ -28,14 +28,17 @@ def measure_dead_time(model: InnovationModel, uncertainty: ModelUncertainty) -> 
         std = np.fmax(std, MIN_RESPONSE_SHARE * size[: step_count - EXTRA_STEPS + 1].max(axis=0))
         is_significant = size > MIN_RESPONSE_SCORE * std
         onsets = is_significant.argmax(axis=0)
-        early_counts = np.sum((size > MIN_EARLY_SCORE * std) & (np.arange(step_count)[:, None, None] < onsets), axis=0)
+        is_before_onset = np.arange(step_count)[:, None, None] < onsets
+        early_counts = np.sum((size > MIN_EARLY_SCORE * std) & is_before_onset, axis=0)
         fractions, is_gradual = _inspect_onsets(size, std, onsets)
         # If the first sample is barely significant, the one before it may have been missed.
-        miss_chances = np.take_along_axis(MIN_RESPONSE_SCORE * std / size.clip(1e-300), onsets[None], axis=0)[0] * (
-            onsets > 1
-        )
-    mean = np.where(is_significant.any(axis=0), (onsets - 1).clip(0) + fractions, np.nan)
-    return Estimate(mean, np.sqrt(1 / 12 + early_counts**2 + is_gradual / 3 + miss_chances**2 / 2) + 0 * mean)
+        threshold_ratios = MIN_RESPONSE_SCORE * std / size.clip(1e-300)
+        onset_ratios = np.take_along_axis(threshold_ratios, onsets[None], axis=0)[0]
+        miss_chances = np.where(onsets > 1, onset_ratios, 0.0)
+    has_response = is_significant.any(axis=0)
+    mean = (onsets - 1).clip(0) + fractions
+    variance = 1 / 12 + early_counts**2 + np.where(is_gradual, 1 / 3, 0.0) + miss_chances**2 / 2
+    return Estimate(np.where(has_response, mean, np.nan), np.where(has_response, np.sqrt(variance), np.nan))
 
 
 def _inspect_onsets(size: Array, std: Array, onsets: Indices) -> tuple[Array, Mask]:

@@ -45,7 +45,8 @@ def _parametrize_equilibria(dynamics: Array, drift: Array, weight: Array) -> tup
 
 def compute_rest_map(model: InnovationModel) -> Array:
     """Return the state (n, p + m + 1) at which the steady filter rests, from (u - u_offset, y - y_offset, 1)."""
-    core, taps = model.core, model.taps
+    core = model.core
+    taps = model.taps
     F, from_taps, K, _ = core.get_predictor()
     drive = np.column_stack([taps.sum_by_input(from_taps), K, core.drift])
     registers = np.eye(drive.shape[1])[get_register_layout(taps)[0]]
@@ -54,7 +55,8 @@ def compute_rest_map(model: InnovationModel) -> Array:
 
 def shift_to_equilibrium(model: InnovationModel, weight: Array) -> InnovationModel:
     """Return `model` measured from the equilibrium with the least `|weight @ (y, u)|`; unchanged if it has none."""
-    core, taps = model.core, model.taps
+    core = model.core
+    taps = model.taps
     n = core.order
     # At rest, all taps of an input carry the same value.
     dynamics = np.block([[core.A, taps.sum_by_input(core.B)], [core.C, model.D]])

@@ -20,7 +20,8 @@ def forecast_with_model_error(
     model: InnovationModel, uncertainty: ModelUncertainty, data: Trajectory, u: ArrayLike | None, steps: int | None
 ) -> Forecast:
     """Return `model.forecast`, widened by the parameters' error, and to the errors that it made within `data`."""
-    forecast, recent = model.forecast(data, u, steps), data[-MAX_PAST_ROWS:]
+    forecast = model.forecast(data, u, steps)
+    recent = data[-MAX_PAST_ROWS:]
     if not uncertainty.root.any():
         return forecast
     variance = forecast.std**2 * _measure_variance_ratio(model, recent, forecast.std**2)
@@ -40,11 +41,13 @@ def forecast_with_model_error(
 
 def _measure_variance_ratio(model: InnovationModel, data: Trajectory, variances: Array) -> Array:
     """Return (steps, m), at least 1: by how much the errors within `data` exceeded `variances`, beyond chance."""
-    y, skipped = model.select_signals(data)[1], min(model.order + 20, len(data) // 2)
+    y = model.select_signals(data)[1]
+    skipped = min(model.order + 20, len(data) // 2)
     longest = min(len(variances), (len(data) - skipped) // (MIN_PAST_WINDOWS + 1))
     if not longest:
         return np.ones(variances.shape)
-    horizons, ratios = np.unique(np.geomspace(1, longest, 6).round().astype(int)), []
+    horizons = np.unique(np.geomspace(1, longest, 6).round().astype(int))
+    ratios = []
     for horizon in horizons:
         squares = (y - model.predict(data, horizon))[skipped + horizon :] ** 2
         counts = np.sum(~np.isnan(squares), axis=0).clip(1)

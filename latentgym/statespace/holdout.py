@@ -31,6 +31,7 @@ def compute_known_mean(values: Array) -> float:
 
 
 def count_start_rows(run: Trajectory) -> int:
+    """Return the number of leading rows that set the initial state of a simulation."""
     return max(min(START_ROWS, len(run) // 2), 1)
 
 
@@ -42,7 +43,14 @@ def simulate_run(model: InnovationModel, run: Trajectory) -> Array:
 
 
 class HoldoutSplit:
-    """The last `holdout` of the samples, in the order of the runs, against the rest. At 1, all are held out."""
+    """The last `holdout` of the samples, in the order of the runs, against the rest. At 1, all are held out.
+
+    Attributes:
+        training_count: the number of samples that are not held out.
+        head: those samples, as runs.
+        scored_runs: each run that has scored rows, with the index of the first.
+        tail: the scored rows, concatenated.
+    """
 
     def __init__(self, data: Trajectory | list[Trajectory], holdout: float) -> None:
         runs = as_runs(data)
@@ -50,11 +58,12 @@ class HoldoutSplit:
         self.training_count = int(lengths.sum() * (1 - holdout) + 1e-9)
         cuts = (self.training_count - np.cumsum(lengths) + lengths).clip(0, lengths)
         self.head = [run[:cut] for run, cut in zip(runs, cuts, strict=True) if cut]
-        firsts = [max(int(cut), count_start_rows(run)) for run, cut in zip(runs, cuts, strict=True)]
-        self.scored_runs = [(run, first) for run, first in zip(runs, firsts, strict=True) if first < len(run)]
+        first_rows = [max(int(cut), count_start_rows(run)) for run, cut in zip(runs, cuts, strict=True)]
+        self.scored_runs = [(run, first) for run, first in zip(runs, first_rows, strict=True) if first < len(run)]
         if not self.scored_runs or (holdout < 1 and not self.head):
             raise ValueError(f"Too little data: {lengths.sum()} sample(s) cannot be split for scoring.")
-        u, y = self.stack_tail(lambda run: run.u), self.stack_tail(lambda run: run.y)
+        u = self.stack_tail(lambda run: run.u)
+        y = self.stack_tail(lambda run: run.y)
         self.tail = replace(runs[0], u=u, y=y, x=None)
 
     def stack_tail(self, compute_signal: Callable[[Trajectory], Array]) -> Array:

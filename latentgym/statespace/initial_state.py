@@ -70,8 +70,8 @@ def _make_energy_prior(system: Array, n: int, horizon: int) -> Array:
     response = response[np.abs(response).max(axis=1) < 1e100]
     scale = replace_zero_scales(np.linalg.norm(response, axis=0))
     _, energies, directions = np.linalg.svd(response / scale, full_matrices=False)
-    states: Array = directions / scale / energies.clip(1e-150)[:, None]
-    return states[energies > 1e-13 * energies[0]]
+    states = directions / scale / energies.clip(1e-150)[:, None]
+    return np.asarray(states[energies > 1e-13 * energies[0]])
 
 
 def _choose_projection_variances(

@@ -45,9 +45,10 @@ def design_load_filter(model: InnovationModel, loaded_inputs: Mask, adaptation: 
         adaptation: in rad/sample. The filter follows a load up to about this frequency.
     """
     core = model.core
-    n, m = core.order, len(core.C)
+    m, n = core.C.shape
     F, from_taps, K, _ = core.get_predictor()
-    from_loads, D = model.taps.sum_by_input(from_taps)[:, loaded_inputs], model.D[:, loaded_inputs]
+    from_loads = model.taps.sum_by_input(from_taps)[:, loaded_inputs]
+    D = model.D[:, loaded_inputs]
     noise_cov = _regularize_noise(model)
 
     def compute_filter_errors(point: complex) -> tuple[Array, Array]:
@@ -81,7 +82,8 @@ def design_load_filter(model: InnovationModel, loaded_inputs: Mask, adaptation: 
 
 def append_bias_states(model: InnovationModel, load_filter: LoadFilter) -> InnovationModel:
     """Return the model whose core has the bias as its last m states, and whose own filter is `load_filter`."""
-    core, m = model.core, len(model.C)
+    core = model.core
+    m = len(model.C)
     A, C = _append_bias(core)
     excess = core.initial_excess_cov
     extended = replace(

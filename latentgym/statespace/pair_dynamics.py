@@ -78,6 +78,7 @@ def _remove_rounding(couplings: Array) -> Array:
 
 
 def _list_largest(sizes: Array, max_count: int, min_share: float) -> list[int]:
+    """Return the indices of up to `max_count` largest `sizes` that exceed `min_share` of the maximum."""
     return [int(index) for index in np.argsort(-sizes)[:max_count] if sizes[index] > min_share * sizes.max()]
 
 
@@ -117,9 +118,12 @@ def compute_zeros(model: InnovationModel, output: int, channel: int) -> Array:
     """Return the discrete zeros of one pair without its dead time, largest modulus first."""
     core = model.core
     n = core.order
-    b, c = model.taps.sum_by_input(core.B)[:, channel], core.C[output]
+    b = model.taps.sum_by_input(core.B)[:, channel]
+    c = core.C[output]
     scales = replace_zero_scales(np.array([np.linalg.norm(b), np.linalg.norm(c)]))
-    b, c, d = b / scales[0], c / scales[1], model.D[output, channel] / scales.prod()
+    b = b / scales[0]
+    c = c / scales[1]
+    d = model.D[output, channel] / scales.prod()
     if not model.with_input_delays(0).impulse_response(n + 1 + int(model.taps.lags.max()))[:, output, channel].any():
         return np.zeros(0, dtype=complex)
     # Rosenbrock's pencil loses rank at each zero, and at each pole that the pair does not have.
@@ -155,11 +159,13 @@ def compute_relative_gains(
         ValueError: if those gains are singular.
     """
     gains, errors = _compute_gain_errors(model, uncertainty)
-    gains, errors = gains[outputs][:, inputs], errors[outputs][:, inputs]
+    gains = gains[outputs][:, inputs]
+    errors = errors[outputs][:, inputs]
     # The array does not depend on the channels' units, but the test for a singular matrix does.
     for axis in (1, 0):
         scales = replace_zero_scales(np.abs(gains).max(axis=axis, keepdims=True))
-        gains, errors = gains / scales, errors / scales[..., None]
+        gains = gains / scales
+        errors = errors / scales[..., None]
     if np.linalg.matrix_rank(gains) < len(gains):
         raise ValueError("The steady-state gains are singular, so these inputs cannot set these outputs independently.")
     inverse = np.linalg.inv(gains)

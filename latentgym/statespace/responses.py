@@ -22,8 +22,14 @@ MAX_SETTLING_STEPS = 5000
 
 
 class DcGain(NamedTuple):
-    """Each is (m, p). Where `is_slope`, the plant integrates: the value is the output's slope per second (per sample
-    without a sample time) under a unit step."""
+    """The steady-state gain of each input-output pair.
+
+    Attributes:
+        mean: (m, p) the gains.
+        std: (m, p) their standard deviations.
+        is_slope: (m, p) whether the pair integrates. Its value is then the output's slope per second (per sample
+            without a sample time) under a unit step.
+    """
 
     mean: Array
     std: Array
@@ -31,7 +37,13 @@ class DcGain(NamedTuple):
 
 
 class FrequencyResponse(NamedTuple):
-    """Each is (len(omega), m, p). `mean` is complex, and `phase_std` is in radians."""
+    """The frequency response at N frequencies.
+
+    Attributes:
+        mean: (N, m, p) the complex gains.
+        magnitude_std: (N, m, p) the standard deviations of their moduli.
+        phase_std: (N, m, p) those of their phases, in radians.
+    """
 
     mean: Array
     magnitude_std: Array
@@ -106,7 +118,8 @@ def compute_dc_gain(model: InnovationModel, uncertainty: ModelUncertainty) -> Dc
     steps = _count_settling_steps(model, poles.mean[is_driven & ~may_integrate]) + SLOPE_WINDOW
     step = compute_step_response(model, uncertainty, steps)
     rise = _compute_pulse_response(model, uncertainty, steps, SLOPE_WINDOW)
-    final_rise, peak_rise = np.abs(rise.mean[-1]), np.abs(rise.mean).max(axis=0)
+    final_rise = np.abs(rise.mean[-1])
+    peak_rise = np.abs(rise.mean).max(axis=0)
     is_slope = ~is_finite & (final_rise > MARGINAL_SCORE * rise.std[-1] + MIN_SLOPE_SHARE * peak_rise)
     has_settled = ~is_finite & (final_rise <= MAX_SETTLED_SHARE * peak_rise)
     window = SLOPE_WINDOW * (model.dt or 1.0)
@@ -123,9 +136,8 @@ def compute_settled_response(model: InnovationModel, uncertainty: ModelUncertain
     is_driven, may_integrate = _classify_poles(model, poles)
     if find_unstable_poles(poles).any():
         return None
-    return model.impulse_response(
-        _count_settling_steps(model, poles.mean[is_driven & ~may_integrate]) + SLOPE_WINDOW
-    ).cumsum(axis=0)
+    steps = _count_settling_steps(model, poles.mean[is_driven & ~may_integrate]) + SLOPE_WINDOW
+    return model.impulse_response(steps).cumsum(axis=0)
 
 
 def has_settling_plant(model: InnovationModel, uncertainty: ModelUncertainty) -> bool:
@@ -170,6 +182,7 @@ def _mark_unidentified(std: Array, uncertainty: ModelUncertainty) -> Array:
 
 
 def _evaluate_transfer(model: InnovationModel, points: Array) -> Array:
+    """Return the transfer matrix (N, m, p) at z = `points` (N,), by one batched solve."""
     core = model.core
     states = np.linalg.solve(points[:, None, None] * np.eye(core.order) - core.A, core.B[None])
     return model.taps.combine_responses(core.C @ states + core.D, points)
@@ -178,7 +191,7 @@ def _evaluate_transfer(model: InnovationModel, points: Array) -> Array:
 def _compute_parameter_errors(model: InnovationModel, uncertainty: ModelUncertainty, points: Array) -> Array:
     """Return the errors (N, m, p, k) of the transfer matrix that those of the model's own parameters cause."""
     core = model.core
-    n, m = core.order, len(core.C)
+    m, n = core.C.shape
     resolvents = np.linalg.inv(points[:, None, None] * np.eye(n) - core.A)
     to_outputs = core.C @ resolvents @ uncertainty.left[:n] + uncertainty.left[n:]
     from_taps = (resolvents @ core.B).mT @ uncertainty.right[1 : 1 + n] + uncertainty.right[1 + n : -m]
@@ -207,8 +220,10 @@ def _compute_pulse_response(model: InnovationModel, uncertainty: ModelUncertaint
 
 def _compute_parameter_variance(model: InnovationModel, uncertainty: ModelUncertainty, signal: Array) -> Array:
     """Return the variance (steps, m, p) of the response to `signal` (steps,) on each input, through all its taps."""
-    core, taps = model.core, model.taps
-    n, m, k = core.order, len(core.C), len(uncertainty.root)
+    core = model.core
+    taps = model.taps
+    m, n = core.C.shape
+    k = len(uncertainty.root)
     A = np.array(core.A, order="C")
     from_states = uncertainty.right[1 : 1 + n]
     from_taps = uncertainty.right[1 + n : -m]
@@ -224,6 +239,7 @@ def _compute_parameter_variance(model: InnovationModel, uncertainty: ModelUncert
             drive = states[rows] @ from_states + inputs[rows] @ from_taps[is_driven]
             changes = np.concatenate([carried, uncertainty.left[:n] * drive[:, None]])
             propagate_batch(A, changes)
-            jacobian, carried = core.C @ changes[:-1] + uncertainty.left[n:] * drive[:, None], changes[-1:]
+            jacobian = core.C @ changes[:-1] + uncertainty.left[n:] * drive[:, None]
+            carried = changes[-1:]
             variance[rows, :, channel] = np.sum(np.tensordot(jacobian, uncertainty.root, axes=1) ** 2, axis=-1)
     return variance

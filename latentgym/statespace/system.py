@@ -16,19 +16,49 @@ from latentgym.statespace.model import InnovationModel
 
 
 class SteadyFilter(NamedTuple):
+    """The steady-state Kalman filter of a `LinearSystem`.
+
+    Attributes:
+        model: the system in innovation form.
+        error_cov: (n, n) the covariance of the predicted state.
+        correction_gain: (n, m) from the innovation to `x[t|t] - x[t|t-1]`.
+    """
+
     model: InnovationModel
-    error_cov: Array  # of the predicted state, (n, n)
-    correction_gain: Array  # from the innovation to x[t|t] - x[t|t-1], (n, m)
+    error_cov: Array
+    correction_gain: Array
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class LinearSystem(Immutable):
-    """A discrete-time system with white noise::
+    """A discrete-time system with white noise.
 
-        x[t+1] = A x[t] + B u[t] + w[t]        cov(w) = W, cov(v) = V, cov(w, v) = S
-        y[t]   = C x[t] + D u[t] + v[t]
+    ```text
+    x[t+1] = A x[t] + B u[t] + w[t]        cov(w) = W, cov(v) = V, cov(w, v) = S
+    y[t]   = C x[t] + D u[t] + v[t]
+    ```
 
-    `W` and `V` may be numbers, diagonals or matrices, and may be singular. `B=None` means no inputs.
+    The system is immutable. Each argument becomes the attribute of the same name.
+
+    Attributes:
+        A: (n, n).
+        B: (n, p). Pass None for a system without inputs.
+        C: (m, n).
+        W: (n, n). Pass a number, a diagonal or a matrix. It may be singular.
+        V: (m, m), likewise.
+        S: (n, m), zero by default.
+        D: (m, p), zero by default.
+        dt: the sample time in seconds, or None.
+
+    Raises:
+        ValueError: if a shape does not match, a value is not finite, or the noise covariance is not positive
+            semidefinite.
+
+    Examples:
+        >>> import latentgym as lg
+        >>> system = lg.LinearSystem(A=1.0, B=None, C=1.0, W=1.0, V=1.0)
+        >>> round(system.steady_filter.model.K.item(), 3)
+        0.618
     """
 
     A: Array
@@ -58,16 +88,30 @@ class LinearSystem(Immutable):
     def from_control(cls, system: Any, dt: float | None = None, W: Any = 0.0, V: Any = 0.0) -> LinearSystem:
         """Return a python-control StateSpace or TransferFunction as a discrete system with noise.
 
-        A continuous one is sampled every `dt` seconds with held inputs, and `W` is then the intensity of its white
-        process noise. For a discrete one, `W` is the covariance per sample. `V` is that of each measurement.
+        Args:
+            system: a continuous one is sampled with held inputs.
+            dt: the sample time in seconds. A discrete system supplies its own.
+            W: the intensity of the white process noise of a continuous system, or the covariance per sample of a
+                discrete one.
+            V: the covariance of each measurement.
+
+        Returns:
+            The discrete system.
+
+        Raises:
+            ValueError: if `system` has another type, or `dt` is missing or contradicts that of the system.
+            ImportError: if python-control is not installed.
         """
         control = import_optional("control", "control")
         if not isinstance(system, control.StateSpace | control.TransferFunction):
             raise ValueError(
                 f"system must be a python-control StateSpace or TransferFunction, not {type(system).__name__}."
             )
-        system, dt = control.ss(system), None if dt is None else as_positive(dt, "dt")
-        A, B, W = system.A, system.B, as_symmetric(W, "W", system.nstates)
+        system = control.ss(system)
+        dt = None if dt is None else as_positive(dt, "dt")
+        A = system.A
+        B = system.B
+        W = as_symmetric(W, "W", system.nstates)
         if not system.isdtime(strict=True):
             if dt is None:
                 raise ValueError("The system is in continuous time, so it needs the sample time dt.")
@@ -87,7 +131,7 @@ class LinearSystem(Immutable):
         return np.block([[self.W, self.S], [self.S.T, self.V]])
 
     def compute_noise_map(self) -> Array:
-        """Turns unit white noise into (w, v): (n + m, n + m)."""
+        """Return the matrix (n + m, n + m) that turns unit white noise into (w, v)."""
         return compute_covariance_root(self.noise_cov)
 
     @cached_property
@@ -99,18 +143,42 @@ class LinearSystem(Immutable):
         return SteadyFilter(model, as_matrix(P, "error_cov"), as_matrix(correction_gain, "correction_gain"))
 
     def obsv(self, horizon: int) -> Array:
-        """[C; C A; ...; C A^(horizon-1)], of shape (m horizon, n)."""
+        """Return the observability matrix `[C; C A; ...; C A^(horizon-1)]`.
+
+        Args:
+            horizon: the number of blocks.
+
+        Returns:
+            A matrix (m horizon, n).
+        """
         return np.vstack(list(compute_observability(self.A, self.C, as_count(horizon, "horizon"))))
 
     def ctrb(self, history: int) -> Array:
-        """The filter unrolled over z = (y[t-1], ..., y[t-L], u[t-1], ..., u[t-L]): (n, (m + p) L).
+        """Return the steady filter unrolled over the last L = `history` samples.
 
-        With F = A - K C it is [K, F K, ..., F^(L-1) K, B, F B, ..., F^(L-1) B].
+        ```text
+        z = (y[t-1], ..., y[t-L], u[t-1], ..., u[t-L])
+        x[t] ~ [K, F K, ..., F^(L-1) K, G, F G, ..., F^(L-1) G] z,     F = A - K C, G = B - K D
+        ```
+
+        Args:
+            history: the number of past samples.
+
+        Returns:
+            A matrix (n, (m + p) history).
         """
         F, from_u, K, _ = self.steady_filter.model.get_predictor()
         history = as_count(history, "history")
         return np.hstack([block.T for gain in (K, from_u) for block in compute_observability(F.T, gain.T, history)])
 
     def obsv_ctrb(self, history: int, horizon: int) -> Array:
-        """The map from z to the next outputs, which G2 G1 approaches: (m horizon, (m + p) history)."""
+        """Return `obsv(horizon) @ ctrb(history)`, which the two-layer network's product G2 G1 approaches.
+
+        Args:
+            history: the number of past samples.
+            horizon: the number of predicted samples.
+
+        Returns:
+            The map (m horizon, (m + p) history) from the past samples to the next outputs.
+        """
         return self.obsv(horizon) @ self.ctrb(history)

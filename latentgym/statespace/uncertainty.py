@@ -87,7 +87,8 @@ class Draws(NamedTuple):
 
 def make_exact_uncertainty(model: InnovationModel) -> ModelUncertainty:
     """Return the uncertainty of a model without errors."""
-    n, (m, p) = model.core.order, model.core.D.shape
+    n = model.core.order
+    m, p = model.core.D.shape
     return ModelUncertainty(np.zeros((n + m, 1)), np.zeros((1 + n + p + m, 1)), np.zeros((1, 1)))
 
 
@@ -117,8 +118,9 @@ def list_gaussian_components(
 
 def perturb_model(model: InnovationModel, uncertainty: ModelUncertainty, noise: Array) -> InnovationModel:
     """Return `model` moved by `noise` (k,) standard deviations."""
-    core, change = model.core, uncertainty.compute_changes(noise)
-    n, m = core.order, len(core.C)
+    core = model.core
+    change = uncertainty.compute_changes(noise)
+    m, n = core.C.shape
     drift, A, B, K = np.split(change[:n], [1, 1 + n, -m], axis=1)
     offset, C, D, _ = np.split(change[n:], [1, 1 + n, -m], axis=1)
     moved = replace(

@@ -19,7 +19,12 @@ def get_paper_order(history: int, inputs: int, outputs: int) -> Indices:
 
 @dataclass(frozen=True, eq=False)
 class WindowFilter:
-    """state = encoder @ (the last rows of (u, y) - center), and yhat = readout @ (state, u - center, 1).
+    """A filter whose state is a linear function of the last samples.
+
+    ```text
+    state = encoder @ (the last rows of (u, y) - center)
+    yhat  = readout @ (state, u - center, 1)
+    ```
 
     Before the first sample the window is at the center. A missing output is replaced by its prediction,
     corrected by the outputs that were seen; inputs are imputed and delayed as in `InnovationModel`.
@@ -35,33 +40,38 @@ class WindowFilter:
 
     @property
     def input_count(self) -> int:
+        """The number p of inputs."""
         return len(self.center) - len(self.readout)
 
     @property
     def history(self) -> int:
+        """The number of samples in the window."""
         return int(self.encoder.shape[1] // len(self.center))
 
     def compute_outputs(self, states: Array, u: Array) -> Array:
-        """From states and centered inputs: one row, or many."""
+        """Return the outputs (..., m) for `states` (..., h) and centered inputs `u` (..., p)."""
         h = len(self.encoder)
         return np.asarray(states @ self.readout[:, :h].T + u @ self.readout[:, h:-1].T + self.readout[:, -1])
 
     def impute_outputs(self, row: Array, state: Array) -> None:
         """Replace the missing outputs in a centered row (u, y)."""
-        p, y = self.input_count, row[self.input_count :]
-        expected, missing = self.compute_outputs(state, row[:p]) - self.center[p:], np.isnan(y)
+        p = self.input_count
+        y = row[p:]
+        missing = np.isnan(y)
+        expected = self.compute_outputs(state, row[:p]) - self.center[p:]
         if not missing.all():
-            root, scale = (
-                compute_covariance_root(self.innovation_cov),
-                replace_zero_scales(np.diag(self.innovation_cov)) ** 0.5,
-            )
-            observed = (root / scale[:, None])[~missing], ((y - expected) / scale)[~missing]
-            expected += root @ np.linalg.lstsq(*observed, rcond=1e-7)[0]
+            # The smallest unit noise that explains the observed innovations also predicts the missing ones.
+            root = compute_covariance_root(self.innovation_cov)
+            scale = replace_zero_scales(np.diag(self.innovation_cov)) ** 0.5
+            observed_root = (root / scale[:, None])[~missing]
+            observed_innovations = ((y - expected) / scale)[~missing]
+            expected += root @ np.linalg.lstsq(observed_root, observed_innovations, rcond=1e-7)[0]
         y[missing] = expected[missing]
 
     def run_network(self, u: Array, y: Array) -> tuple[Array, Array]:
-        """Predicted states (T, h), and the centered inputs as used."""
-        p, history = self.input_count, self.history
+        """Return the predicted states (T, h), and the centered inputs as used."""
+        p = self.input_count
+        history = self.history
         rows = np.zeros((history + len(y), len(self.center)))
         deviations = shift_inputs(u - self.center[:p], self.input_delays)
         rows[history:, :p] = impute_inputs(deviations, self.input_std, self.input_correlation)[0]
