@@ -19,7 +19,29 @@ CONTROLLERS: dict[str, type[LQG | MPC]] = {"lqg": LQG, "mpc": MPC}
 
 
 def load(path: PathLike) -> Estimator | Trajectory | ModelController | Tracker:
-    """Return what `save` wrote. A file never causes an import, or runs any code."""
+    """Open a file that a `save` method wrote, in this or an earlier version of latentgym.
+
+    The file holds only JSON and plain arrays, so it cannot name a module to import or contain code to run.
+
+    Args:
+        path: The .npz file.
+
+    Returns:
+        The saved estimator, trajectory, controller or adaptive tracker. A tracker resumes at the same sample.
+
+    Raises:
+        ValueError: If the file is missing, damaged or of a newer format, or needs a plugin that is not installed.
+
+    Examples:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> import latentgym as lg
+        >>> with tempfile.TemporaryDirectory() as directory:
+        ...     lg.Trajectory(np.zeros(5), np.ones(5)).save(f"{directory}/run.npz")
+        ...     run = lg.load(f"{directory}/run.npz")
+        >>> run.y.shape
+        (5, 1)
+    """
     match content := load_content(path):
         case Trajectory():
             return content
@@ -33,6 +55,7 @@ def load(path: PathLike) -> Estimator | Trajectory | ModelController | Tracker:
 
 
 def _restore_tracker(saved: SavedTracker, path: PathLike) -> Tracker:
+    """Return the adaptive tracker in `saved`. Error messages name `path`."""
     estimator = restore_estimator(saved.estimator, path)
     with report_corruption(path):
         tracker = cast(AdaptiveKalman, estimator).online()
@@ -41,8 +64,10 @@ def _restore_tracker(saved: SavedTracker, path: PathLike) -> Tracker:
 
 
 def _restore_controller(saved: SavedController, path: PathLike) -> ModelController:
+    """Return the controller in `saved`. Error messages name `path`."""
     follower = None
     if saved.follower is not None:
         estimator = restore_estimator(saved.follower["estimator"], path)
         follower = make_follower(estimator, saved.follower["excitation"], saved.follower["seed"])
-    return CONTROLLERS[as_choice(saved.name.lower(), "controller", CONTROLLERS)].from_saved(saved, follower)
+    name = as_choice(saved.name.lower(), "controller", CONTROLLERS)
+    return CONTROLLERS[name].from_saved(saved, follower)

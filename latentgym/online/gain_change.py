@@ -27,7 +27,7 @@ class GainChange(NamedTuple):
 
 
 def estimate_gain_change(earlier: OnlineMoments, later: OnlineMoments, columns: Indices) -> GainChange:
-    """Return the change from `earlier` to `later`, by the regression on `columns`. Their means play no part."""
+    """Return the change from `earlier` to `later`, by the regression on `columns`. Their means are ignored."""
     factors, information = _fit_factors(earlier, later, columns)
     changes = factors - 1
     std = np.sqrt(np.linalg.inv(information).diagonal())
@@ -44,18 +44,21 @@ def _fit_factors(earlier: OnlineMoments, later: OnlineMoments, columns: Indices)
 
     These are Gauss-Newton steps with the regression's weights projected out (Kaufman, BIT 15, 1975).
     """
-    m, p = earlier.m, earlier.p
+    m = earlier.m
+    p = earlier.p
     earlier_rows = earlier.factor[1:, columns[1:]]  # without the first row and column, the rows are centred
     later_rows = later.factor[1:, columns[1:]]
     is_input = earlier.column_channels[columns[1:]] == np.arange(p)[:, None]
-    input_rows = np.pad(later_rows * is_input[:, None, :], ((0, 0), (len(earlier_rows), 0), (0, 0)))
+    # Entry j is the derivative of the stacked rows with respect to the factor on input j.
+    input_rows = np.pad(np.where(is_input[:, None, :], later_rows, 0.0), ((0, 0), (len(earlier_rows), 0), (0, 0)))
     rows = np.vstack([earlier_rows, later_rows])
     scale = np.sqrt(earlier.count + later.count)
 
     changes = np.zeros(p)
     for _ in range(ITERATION_COUNT):
         Q, R = np.linalg.qr(rows + np.tensordot(changes, input_rows, 1))
-        regressors, residuals = Q[:, :-m], scale * Q[:, -m:]
+        regressors = Q[:, :-m]
+        residuals = scale * Q[:, -m:]
         derivatives = input_rows @ (scale * invert_triangular(R)[:, -m:])
         jacobian = (derivatives - regressors @ (regressors.T @ derivatives)).reshape(p, -1)
         information = jacobian @ jacobian.T + np.eye(p) / PRIOR_STD**2

@@ -36,38 +36,39 @@ def pool_moments(
     """Return the sum of the moments if one model holds for both, or for both but for an offset.
 
     Args:
-        earlier, later: from before and after an alarm.
-        noise: the last arguments of `combine_moments`.
-        feedthrough: (p,) the inputs that act within the sample.
+        earlier: The moments from before an alarm.
+        later: The moments from after it.
+        noise: The `resolution` and `ridge` of `combine_moments`.
+        feedthrough: The inputs (p,) that act within the sample.
     """
-    alone = combine_moments(later, *noise)
+    regularized = combine_moments(later, *noise)
     columns = _select_columns(earlier, feedthrough, noise[0])
-    for each in (earlier, move_mean(earlier, alone)):
-        pooled = combine_moments(later, *noise, each.factor)
-        if not _have_different_dynamics(earlier, alone, pooled, columns):
-            return Pooling(each, pooled)
+    for candidate in (earlier, move_mean(earlier, regularized)):
+        pooled = combine_moments(later, *noise, candidate.factor)
+        if not _have_different_dynamics(earlier, regularized, pooled, columns):
+            return Pooling(candidate, pooled)
     return Pooling(earlier, None)
 
 
 def pool_at_set_point(
     earlier: OnlineMoments, later: OnlineMoments, noise: tuple[Array, Array], feedthrough: Mask
 ) -> Pooling:
-    """Like `pool_moments`, but the inputs' gains may differ too. The means of `later` are taken for loads."""
-    alone = combine_moments(later, *noise)
+    """Return `pool_moments` where the inputs' gains may differ too. The means of `later` are treated as loads."""
+    regularized = combine_moments(later, *noise)
     columns = _select_columns(earlier, feedthrough, noise[0])
-    change = estimate_gain_change(earlier, alone, columns)
-    adjusted = move_mean(scale_inputs(earlier, 1 / change.factors), alone)
+    change = estimate_gain_change(earlier, regularized, columns)
+    adjusted = move_mean(scale_inputs(earlier, 1 / change.factors), regularized)
     pooled = combine_moments(later, *noise, adjusted.factor)
-    if _have_different_dynamics(adjusted, alone, pooled, columns):
+    if _have_different_dynamics(adjusted, regularized, pooled, columns):
         return Pooling(adjusted, None)
     return Pooling(adjusted, pooled, change.std)
 
 
 def _select_columns(moments: OnlineMoments, feedthrough: Mask, resolution: Array) -> Indices:
-    """Return the columns of a regression that is too rich to owe its misfit to a low order. The outputs are last."""
+    """Return the columns of a regression with enough lags that truncation causes no misfit. The outputs are last."""
     width = moments.p + moments.m
-    affordable = int(np.clip(moments.count // (4 * width) - POLE_COUNT, 1, moments.lags))
-    lags = min(2 * find_best_history(moments.lagged.truncate(affordable), resolution), affordable)
+    max_lags = int(np.clip(moments.count // (4 * width) - POLE_COUNT, 1, moments.lags))
+    lags = min(2 * find_best_history(moments.lagged.truncate(max_lags), resolution), max_lags)
     slow_start = len(moments.lagged.factor)
     current_inputs = slow_start - width + np.flatnonzero(feedthrough)
     outputs = np.arange(slow_start - moments.m, slow_start)
@@ -76,21 +77,26 @@ def _select_columns(moments: OnlineMoments, feedthrough: Mask, resolution: Array
 
 
 def _compute_residual_root(moments: OnlineMoments, columns: Indices) -> Array:
+    """Return the triangular root (m, m) of the residual sum of squares of the regression on `columns`."""
     return compute_triangular_factor(moments.factor[:, columns])[-moments.m :, -moments.m :]
 
 
 def _have_different_dynamics(
     earlier: OnlineMoments, later: OnlineMoments, pooled: OnlineMoments, columns: Indices
 ) -> bool:
-    """Chow's test (Econometrica 28, 1960). `pooled` is the sum of the other two. A rise of the noise counts as well."""
+    """Return whether Chow's tests (Econometrica 28, 1960) reject one regression for `earlier` and `later`.
+
+    `pooled` is the sum of those two. An increase of the noise also counts as a difference.
+    """
     m = earlier.m
     regressor_count = len(columns) - m
-    freedom = max(earlier.count - regressor_count - m - 1, 1)
-    whitening = invert_triangular(_compute_residual_root(earlier, columns)) * freedom**0.5
+    residual_dof = max(earlier.count - regressor_count - m - 1, 1)
+    whitening = invert_triangular(_compute_residual_root(earlier, columns)) * residual_dof**0.5
     later_squares = np.sum((_compute_residual_root(later, columns) @ whitening) ** 2)
-    added_squares = np.sum((_compute_residual_root(pooled, columns) @ whitening) ** 2) - m * freedom
+    added_squares = np.sum((_compute_residual_root(pooled, columns) @ whitening) ** 2) - m * residual_dof
 
-    tests = [(added_squares, later.count)]  # do the earlier samples predict the later ones?
-    if later.count > MIN_WINDOWS_PER_WEIGHT * regressor_count:  # do the later ones have other weights?
+    tests = [(added_squares, later.count)]  # the predictive test
+    if later.count > MIN_WINDOWS_PER_WEIGHT * regressor_count:  # the test for equal weights
         tests.append(((added_squares - later_squares) / MIN_WEIGHT_CHANGE, regressor_count))
-    return any(fdtrc(m * count, m * freedom, squares / (m * count)) < CHANGE_LEVEL for squares, count in tests)
+    p_values = [fdtrc(m * dof, m * residual_dof, squares / (m * dof)) for squares, dof in tests]
+    return any(p_value < CHANGE_LEVEL for p_value in p_values)

@@ -13,20 +13,28 @@ def absorb_taps(model: Realization, taps: Taps) -> Realization:
     """
     relative = taps.with_delays(0)
     lengths = relative.register_lengths
-    count, n, p = int(lengths.sum()), model.order, len(lengths)
+    register_count = int(lengths.sum())
+    order = register_count + model.order
+
     # The new signals are (1, registers, x, u, w), so that the registers join the states that the inputs drive.
-    signals = np.eye(1 + count + n + p + model.m)
-    sources = np.vstack([signals[1 : 1 + count], signals[1 + count + n : -model.m]])
-    old_signals = np.vstack(
-        [signals[:1], signals[1 + count : 1 + count + n], sources[relative.source_indices], signals[-model.m :]]
-    )
-    channels = np.repeat(np.arange(p), lengths)
-    previous_lags = np.arange(count) - (np.cumsum(lengths) - lengths)[channels]
-    shifted = sources[np.where(previous_lags > 0, np.arange(count) - 1, count + channels)]
-    origin = None if model.origin is None else np.append(model.origin[taps.first_indices], model.origin[model.p :])
-    matrix = np.vstack([shifted, model.matrix @ old_signals])
-    if origin is not None:  # the registers hold deviations from the operating point
-        matrix[:, 0] += matrix[:, 1 : 1 + count] @ origin[channels]
-        matrix[:count, 0] -= origin[channels]
-    plant_order = None if model.plant_order is None else model.plant_order + count
-    return Realization(matrix, count + n, model.feedthrough[taps.first_indices], origin, plant_order)
+    # Each row of the identity selects one of them.
+    selectors = np.eye(1 + order + len(lengths) + model.m)
+    constant, registers, states, inputs, noise = np.split(selectors, [1, 1 + register_count, 1 + order, -model.m])
+    sources = np.vstack([registers, inputs])
+    old_signals = np.vstack([constant, states, sources[relative.source_indices], noise])
+
+    # The first register of a channel reads the input, and each other one reads the register before it.
+    channels = np.repeat(np.arange(len(lengths)), lengths)
+    indices = np.arange(register_count)
+    first_indices = np.cumsum(lengths) - lengths
+    is_first = indices == first_indices[channels]
+    next_registers = sources[np.where(is_first, register_count + channels, indices - 1)]
+    matrix = np.vstack([next_registers, model.matrix @ old_signals])
+
+    origin = None
+    if model.origin is not None:  # the registers hold deviations from the operating point
+        origin = np.append(model.origin[taps.first_indices], model.origin[model.p :])
+        matrix[:, 0] += matrix[:, 1 : 1 + register_count] @ origin[channels]
+        matrix[:register_count, 0] -= origin[channels]
+    plant_order = None if model.plant_order is None else model.plant_order + register_count
+    return Realization(matrix, order, model.feedthrough[taps.first_indices], origin, plant_order)

@@ -106,11 +106,11 @@ def test_a_failed_write_leaves_the_old_file(learned, tmp_path, monkeypatch):
     path = tmp_path / "model.npz"
     path.write_text("old")
 
-    def fill_the_disk(file, **arrays):
+    def raise_disk_full(file, **arrays):
         file.write(b"half")
         raise OSError("disk full")
 
-    monkeypatch.setattr(np, "savez", fill_the_disk)
+    monkeypatch.setattr(np, "savez", raise_disk_full)
     with pytest.raises(OSError, match="disk full"):
         learned.save(path)
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
