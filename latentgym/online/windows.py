@@ -14,15 +14,25 @@ MIN_SENTINEL_DEVIATIONS = 30.0
 
 
 class WindowBuffer(Resumable):
-    """A gap, or an outlier, holds its expected value in later windows, and ends no window itself."""
+    """The latest samples of a stream. A window is a sample together with the `lags` samples before it.
 
-    running = ("_rows", "new_count", "_last_outputs")
+    A gap or an outlier has its expected value in later windows, and is not the last sample of any window.
 
-    def __init__(self, lags: int, p: int, m: int) -> None:
-        self._lags, self._p, self._m = lags, p, m
-        self._rows = np.zeros((0, p + 2 * m + 1))  # (u, y, expected y, whether y is gross)
-        self._last_outputs = np.zeros((1, m))
-        self.new_count = 0  # the last rows, which have yet to end a window
+    Attributes:
+        pending_count: The number of last rows whose windows `take_windows` has not returned yet.
+    """
+
+    saved_fields = {"samples": "_rows", "pending_row_count": "pending_count", "last_outputs": "_last_outputs"}
+
+    def __init__(self, lags: int, input_count: int, output_count: int) -> None:
+        self._lags = lags
+        # Each row is (u, y, imputed y, whether any output is gross).
+        self._rows = np.zeros((0, input_count + 2 * output_count + 1))
+        self._u = slice(0, input_count)
+        self._y = slice(input_count, input_count + output_count)
+        self._imputed = slice(input_count + output_count, -1)
+        self._last_outputs = np.zeros((1, output_count))
+        self.pending_count = 0
 
     @property
     def has_enough_windows(self) -> bool:
@@ -30,37 +40,57 @@ class WindowBuffer(Resumable):
         return len(self._rows) >= self._lags + MIN_OFFSET_WINDOWS
 
     def append(self, u: Array, y: Array, inspection: Inspection) -> None:
-        rows = np.concatenate((u, y, inspection.expected, inspection.is_gross.any(axis=1, keepdims=True)), axis=1)
-        kept = self.new_count + max(4 * self._lags, MIN_HISTORY_ROWS)
-        self._rows, self.new_count = np.concatenate((self._rows[-kept:], rows)), self.new_count + len(rows)
+        """Add delayed inputs (T, p) and outputs (T, m), and drop the rows that are no longer needed."""
+        is_gross = inspection.is_gross.any(axis=1, keepdims=True)
+        rows = np.concatenate((u, y, inspection.imputed_outputs, is_gross), axis=1)
+        kept_count = self.pending_count + max(4 * self._lags, MIN_HISTORY_ROWS)
+        self._rows = np.concatenate((self._rows[-kept_count:], rows))
+        self.pending_count += len(rows)
 
     def mask_sentinels(self, y: Array, mean: Array, scale: Array) -> Array:
         """Return the next outputs (T, m), with NaN for a value that repeats far outside their range."""
-        is_remote = np.abs(y - mean) > MIN_SENTINEL_DEVIATIONS * scale
-        previous, self._last_outputs = self._last_outputs, y[-1:].copy()
-        return np.where(is_remote & (y == np.concatenate((previous, y[:-1]))), np.nan, y) if is_remote.any() else y
+        previous = self._last_outputs
+        self._last_outputs = y[-1:].copy()
+        is_out_of_range = np.abs(y - mean) > MIN_SENTINEL_DEVIATIONS * scale
+        if not is_out_of_range.any():
+            return y
+        is_repeated = y == np.concatenate((previous, y[:-1]))
+        return np.where(is_out_of_range & is_repeated, np.nan, y)
 
     def truncate(self, row_count: int) -> None:
-        """Drop all but the last rows, as earlier ones are from another run or from before a change."""
-        self._rows = self._rows[max(len(self._rows) - row_count, 0) :]
-        self.new_count = min(self.new_count, row_count)
+        """Drop all but the last `row_count` rows, as earlier ones are from another run or from before a change."""
+        self._rows = self._get_last_rows(row_count)
+        self.pending_count = min(self.pending_count, row_count)
 
     def get_history(self) -> tuple[Array, Array]:
-        """Return the latest inputs and outputs. Gaps and outliers are NaN."""
-        u, y, expected = np.split(self._rows[:, :-1], [self._p, self._p + self._m], axis=1)
-        return u, np.where(y == expected, y, np.nan)
+        """Return the latest inputs (T, p) and outputs (T, m). Gaps and outliers are NaN."""
+        y = self._rows[:, self._y]
+        return self._rows[:, self._u], np.where(y == self._rows[:, self._imputed], y, np.nan)
 
-    def take_windows(self, is_run_over: bool) -> tuple[Array, Mask]:
-        """Return samples (T, p + m) without gaps, and whether each after the first `lags` ends a window."""
-        rows, p, m = self._rows[max(len(self._rows) - self.new_count - self._lags, 0) :], self._p, self._m
-        y, expected, is_gross = rows[:, p : p + m], rows[:, p + m : -1], rows[:, -1] > 0
-        if is_gross.any():  # a departure that lasts was no outlier
-            starts, stops = find_true_ranges(is_gross)
-            is_long = stops - starts > MAX_GATED_SAMPLES
-            np.copyto(expected, y, where=fill_ranges(len(rows), starts[is_long], stops[is_long])[:, None] & (y == y))
-        # The last rows wait, as only later ones can tell an outlier from a change.
-        self.new_count = 0 if is_run_over else min(self.new_count, MAX_GATED_SAMPLES)
-        stop = len(rows) - self.new_count
-        samples = np.concatenate((rows[:stop, :p], expected[:stop]), axis=1)
-        # A frozen signal says nothing, not even that it has no noise.
-        return samples, (y == expected)[self._lags : stop].all(axis=1) & (samples[:1] != samples).any()
+    def take_windows(self, *, is_run_over: bool) -> tuple[Array, Mask]:
+        """Return samples (lags + T, p + m) without gaps, and whether each of the last T ends a usable window."""
+        rows = self._get_last_rows(self.pending_count + self._lags)
+        self._restore_persistent_deviations(rows)
+        # The last rows stay pending, as only later ones can distinguish an outlier from a change.
+        self.pending_count = 0 if is_run_over else min(self.pending_count, MAX_GATED_SAMPLES)
+        rows = rows[: len(rows) - self.pending_count]
+        samples = np.concatenate((rows[:, self._u], rows[:, self._imputed]), axis=1)
+        is_measured = (rows[:, self._y] == rows[:, self._imputed]).all(axis=1)
+        # Constant samples suggest a frozen logger, and would bias the noise estimate towards zero.
+        is_varying = (samples[:1] != samples).any()
+        return samples, is_measured[self._lags :] & is_varying
+
+    def _get_last_rows(self, row_count: int) -> Array:
+        """Return a view of at most `row_count` last rows."""
+        return self._rows[max(len(self._rows) - row_count, 0) :]
+
+    def _restore_persistent_deviations(self, rows: Array) -> None:
+        """Replace imputed outputs by measured ones, in place, where gross errors last too long to be outliers."""
+        is_gross = rows[:, -1] > 0
+        if not is_gross.any():
+            return
+        starts, stops = find_true_ranges(is_gross)
+        is_long = stops - starts > MAX_GATED_SAMPLES
+        is_persistent = fill_ranges(len(rows), starts[is_long], stops[is_long])
+        y = rows[:, self._y]
+        np.copyto(rows[:, self._imputed], y, where=is_persistent[:, None] & ~np.isnan(y))

@@ -1,8 +1,8 @@
 """The record types of saved files.
 
-The format does not follow the classes: each record's fields are listed here. To add or rename one, raise
-`FORMAT_VERSION`, add a migration from the previous version to `migrations.py`, and add fixtures under
-`tests/fixtures/`.
+The format does not follow the classes: each record's fields are listed here, and those of a tracker's running state in
+the `saved_fields` of each `Resumable`. To add or rename one, raise `FORMAT_VERSION`, add a migration from the previous
+version to `migrations.py`, and add fixtures under `tests/fixtures/`.
 """
 
 from dataclasses import dataclass
@@ -61,15 +61,22 @@ class SavedController:
 
 @dataclass(frozen=True)
 class SavedTracker:
-    """An adaptive tracker's estimator, and its running state."""
+    """An adaptive tracker's estimator, and its running state, whose keys are those of `Resumable.saved_fields`."""
 
     estimator: SavedEstimator
     state: dict[str, Any]
 
 
 class RecordType(NamedTuple):
+    """A class that may be saved.
+
+    Attributes:
+        kind: The class.
+        fields: The names of its saved fields, separated by spaces. Each is an attribute and a constructor argument.
+    """
+
     kind: type
-    fields: str  # separated by spaces; each is an attribute and a constructor argument
+    fields: str
 
 
 _INPUT_MODEL = "input_delays input_std input_correlation"
@@ -131,6 +138,7 @@ _TYPE_NAMES = {record_type.kind: name for name, record_type in SCHEMA.items()}
 
 
 def _to_record(value: object) -> Record | None:
+    """Return the record of `value`, or None if its type is not in `SCHEMA`."""
     if (name := _TYPE_NAMES.get(type(value))) is None:
         return None
     return Record(name, {field: getattr(value, field) for field in SCHEMA[name].fields.split()})
@@ -144,9 +152,11 @@ def from_record(record: Record, version: int) -> object:
 
 
 def save_content(path: PathLike, content: object) -> None:
+    """Write `content` to an .npz file in the current format."""
     write_archive(path, content, _to_record)
 
 
 def load_content(path: PathLike) -> object:
+    """Return the content of a file of any format version, migrated to the current one."""
     with open_arrays(path) as arrays:
         return decode_archive(arrays, path, from_record)

@@ -30,9 +30,11 @@ def find_last_observed(signal: Array, restarts: Mask | None = None) -> tuple[Arr
     """Return the last observed value (T, k) of each channel within its run, and its age; else 0 and infinity."""
     times = np.arange(len(signal))[:, None]
     latest = np.maximum.accumulate(np.where(np.isnan(signal), -1, times), axis=0)
-    run_start = 0 if restarts is None else np.maximum.accumulate(times * restarts[:, None], axis=0)
-    known = latest >= run_start
-    return np.where(known, np.take_along_axis(signal, latest, axis=0), 0.0), np.where(known, times - latest, np.inf)
+    run_start = 0 if restarts is None else np.maximum.accumulate(np.where(restarts[:, None], times, 0), axis=0)
+    is_known = latest >= run_start
+    values = np.where(is_known, np.take_along_axis(signal, latest, axis=0), 0.0)
+    ages = np.where(is_known, times - latest, np.inf)
+    return values, ages
 
 
 def impute_inputs(u: Array, std: Array, correlation: Array, restarts: Mask | None = None) -> tuple[Array, Array]:
@@ -60,57 +62,76 @@ def impute_tap_signals(u: Array, std: Array, correlation: Array, taps: Taps) -> 
 
 
 class InputBuffer(Resumable):
-    """`impute_tap_signals`, one sample at a time."""
+    """Computes `impute_tap_signals` one sample at a time.
 
-    running = ("_last", "_age", "_history")
+    Args:
+        std: The standard deviation (p,) of each input.
+        correlation: The lag-one correlation (p,) of each input.
+        taps: The k pairs (input, lag) that the model reads.
+    """
+
+    saved_fields = {"last_observed": "_last", "samples_since_observed": "_age", "imputed_history": "_history"}
 
     def __init__(self, std: Array, correlation: Array, taps: Taps) -> None:
-        self._std, self._correlation, p = std, correlation, len(std)
-        self._last, self._age = np.zeros(len(std)), np.full(len(std), np.inf)
+        p = len(std)
+        self._std = std
+        self._correlation = correlation
+        self._last = np.zeros(p)
+        self._age = np.full(p, np.inf)
+        # Row k, of shape (2, p), holds the imputed deviations and their errors from k samples ago.
+        row_count = int(taps.lags.max(initial=0)) + 1
+        self._history = np.tile(extrapolate_inputs(self._last, self._age, std, correlation), (row_count, 1, 1))
+        # These are flat indices into `_history`.
         channels, lags = get_register_layout(taps)
-        self._registers = 2 * p * (lags - 1) + channels  # flat indices into `_history`
-        self._arriving = 2 * p * taps.lags + taps.channels
-        self._arriving_errors = self._arriving + p
-        # Row k holds the imputed deviations, then their errors, from k samples ago.
-        self._history = np.tile(
-            extrapolate_inputs(self._last, self._age, std, correlation), (int(taps.lags.max(initial=0)) + 1, 1, 1)
-        )
+        self._register_indices = 2 * p * (lags - 1) + channels
+        self._tap_indices = 2 * p * taps.lags + taps.channels
+        self._tap_error_indices = self._tap_indices + p
 
     @property
     def registers(self) -> Array:
         """The delay states."""
-        return self._history.take(self._registers)
+        return self._history.take(self._register_indices)
 
     @property
     def is_uncertain(self) -> bool:
         """Whether an imputed input has yet to reach the plant."""
-        return bool(self._history.take(self._registers + len(self._std)).any())
+        return bool(self._history.take(self._register_indices + len(self._std)).any())
 
     def fill(self, deviation: Array) -> None:
-        """Go on as if every earlier input had been measured, at this `deviation` (p,)."""
-        self._last, self._age = deviation.copy(), np.zeros(len(deviation))
-        self._history[:, 0], self._history[:, 1] = deviation, 0.0
+        """Continue as if every earlier input had been measured, at this `deviation` (p,)."""
+        self._last = deviation.copy()
+        self._age = np.zeros(len(deviation))
+        self._history[:, 0] = deviation
+        self._history[:, 1] = 0.0
 
     def shift(self, change: Array) -> None:
         """Add `change` (p,) to the deviations so far, as their offset has moved."""
-        self._last, self._history[:, 0] = self._last + change, self._history[:, 0] + change
+        self._last = self._last + change
+        self._history[:, 0] += change
 
     def push(self, deviation: Array) -> tuple[Array, Array]:
-        """Take u[t] - u_offset (p,), and return the signals (k,) at the taps now, and their errors (k,)."""
+        """Append `u[t] - u_offset` (p,), and return the current signals (k,) at the taps, and their errors (k,)."""
         if _push_sample(self._history, self._last, self._age, deviation):
             self._history[0] = extrapolate_inputs(self._last, self._age, self._std, self._correlation)
-        return self._history.take(self._arriving), self._history.take(self._arriving_errors)
+        return self._history.take(self._tap_indices), self._history.take(self._tap_error_indices)
 
 
 @compile_kernel
 def _push_sample(history: Array, last: Array, age: Array, deviation: Array) -> bool:
     """Shift `history` by one row. Return whether an input is missing, which leaves row 0 to be imputed."""
-    flat, width, has_missing = history.reshape(-1), 2 * len(last), False
-    for index in range(len(flat) - 1, width - 1, -1):
-        flat[index] = flat[index - width]
+    flat_history = history.reshape(-1)
+    row_size = 2 * len(last)
+    for index in range(len(flat_history) - 1, row_size - 1, -1):
+        flat_history[index] = flat_history[index - row_size]
+
+    has_missing = False
     for i in range(len(last)):
-        if deviation[i] == deviation[i]:
-            last[i], age[i], history[0, 0, i], history[0, 1, i] = deviation[i], 0.0, deviation[i], 0.0
+        if np.isnan(deviation[i]):
+            age[i] += 1
+            has_missing = True
         else:
-            age[i], has_missing = age[i] + 1, True
+            last[i] = deviation[i]
+            age[i] = 0.0
+            history[0, 0, i] = deviation[i]
+            history[0, 1, i] = 0.0
     return has_missing

@@ -51,7 +51,9 @@ def test_change_detection_tests_the_gain_of_each_input(name):
         detectors.append(detector)
     tapped, dense = detectors
     assert tapped.alarms == dense.alarms
-    np.testing.assert_allclose(tapped.get_running_state()["_moments"], dense.get_running_state()["_moments"])
+    tapped_state, dense_state = (detector.get_running_state()["cusum"] for detector in detectors)
+    for field in ("signal_mean_squares", "residual_mean_squares", "previous_residuals"):
+        np.testing.assert_allclose(tapped_state[field], dense_state[field])
     estimator = make_estimator(model)
     monitor = estimator.monitor()
     for u, y in zip(data.u, data.y, strict=True):
