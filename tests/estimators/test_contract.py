@@ -17,7 +17,7 @@ def test_built_in_estimators_pass_the_checks(built_in):
     assert lg.check_estimator(built_in) is None
 
 
-@pytest.mark.parametrize("estimator", [LastOutput(), lg.TwoLayerAR(4, 2, 3, "adam", epochs=2)])
+@pytest.mark.parametrize("estimator", [LastOutput(), lg.TwoLayerAR(4, 2, 3, solver="adam", epochs=2)])
 def test_a_minimal_plugin_and_adam_pass_too(estimator):
     assert lg.check_estimator(estimator) is None
 

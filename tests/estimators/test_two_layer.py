@@ -57,14 +57,16 @@ def test_the_state_is_g1_z(train, fresh):
 def test_adam_approaches_the_exact_loss_from_above(intercept):
     data = lg.collect(make_random_env(spectral_radius=0.8), 2000)
     exact = lg.TwoLayerAR(5, 3, 4, intercept=intercept).fit(data)
-    adam = lg.TwoLayerAR(5, 3, 4, "adam", intercept=intercept, epochs=40, learning_rate=0.02, decay_every=1).fit(data)
+    adam = lg.TwoLayerAR(5, 3, 4, solver="adam", intercept=intercept, epochs=40, learning_rate=0.02, decay_every=1).fit(
+        data
+    )
     assert exact.loss_ <= adam.loss_ < 1.01 * exact.loss_
 
 
 def test_adam_takes_the_steps_of_autograd(train):
     data, recipe = train[:200], {"epochs": 5, "batch_size": 1000, "weight_decay": 0.5, "decay_every": 2}
     torch = pytest.importorskip("torch")
-    start = lg.TwoLayerAR(3, 2, 2, "adam", intercept=False, epochs=1, learning_rate=1e-30).fit(data).to_torch()
+    start = lg.TwoLayerAR(3, 2, 2, solver="adam", intercept=False, epochs=1, learning_rate=1e-30).fit(data).to_torch()
     optimiser = torch.optim.Adam(start.parameters(), lr=0.05, weight_decay=0.5)
     schedule = torch.optim.lr_scheduler.StepLR(optimiser, 2, 0.9)
     z, future = map(torch.tensor, make_pairs([data], 3, 2))
@@ -73,12 +75,12 @@ def test_adam_takes_the_steps_of_autograd(train):
         ((start(z) - future) ** 2).sum().backward()
         optimiser.step()
         schedule.step()
-    actual = lg.TwoLayerAR(3, 2, 2, "adam", intercept=False, **recipe).fit(data)
+    actual = lg.TwoLayerAR(3, 2, 2, solver="adam", intercept=False, **recipe).fit(data)
     np.testing.assert_allclose(actual.G1, start[0].weight.detach(), atol=1e-5)
 
 
 def test_norm_bound_is_enforced_by_projection(train):
-    network = lg.TwoLayerAR(5, 1, 4, "adam", epochs=2, norm_bound=0.7).fit(train)
+    network = lg.TwoLayerAR(5, 1, 4, solver="adam", epochs=2, norm_bound=0.7).fit(train)
     assert np.linalg.norm(network.G1) == pytest.approx(0.7, abs=0.01)
     assert max(np.linalg.norm(network.G1), np.linalg.norm(network.G2)) <= 0.7 + 1e-6
 

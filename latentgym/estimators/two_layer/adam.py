@@ -1,20 +1,23 @@
-"""The paper's training, in PyTorch."""
+"""The paper's training with Adam, and the network as a PyTorch module."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 lazy import torch
 
 from latentgym.core.recursion import view_windows
 from latentgym.core.runtime import import_optional
-from latentgym.core.validation import Array, as_choice, as_count, as_positive
+from latentgym.core.validation import Array, Indices, as_choice, as_count, as_positive
+lazy from latentgym.estimators.sequence.training import limit_torch_threads
 
-_BATCHES_AT_ONCE = 256
+BATCHES_PER_BLOCK = 256  # copied out of the signals at once, which is faster than one at a time
 
 
 @dataclass(frozen=True)
 class AdamConfig:
+    """The validated training settings of `TwoLayerAR`, which documents them."""
+
     epochs: int
     batch_size: int
     learning_rate: float
@@ -30,84 +33,117 @@ class AdamConfig:
         for name in ("learning_rate", "rate_decay"):
             as_positive(getattr(self, name), name)
         as_positive(self.weight_decay, "weight_decay", zero_ok=True)
-        as_positive(1.0 if self.norm_bound is None else self.norm_bound, "norm_bound")
+        if self.norm_bound is not None:
+            as_positive(self.norm_bound, "norm_bound")
         as_choice(self.reduction, "reduction", ("sum", "mean"))
 
 
-def draw_kaiming_uniform(rows: int, columns: int, rng: np.random.Generator) -> Array:
-    return np.asarray(rng.uniform(-1, 1, (rows, columns)) * np.sqrt(6 / columns))
+class WindowReader:
+    """Reads the network's inputs or targets from windows of a signal, without storing every window.
 
+    Args:
+        signals: (T, channels).
+        entries: the indices to read in a flattened window.
+    """
 
-class Gather:
-    """One side of the training pairs: the `entries` of the flattened `rows`, counted from a given row."""
-
-    def __init__(self, rows: Array, entries: np.ndarray) -> None:
-        self._windows = view_windows(rows.astype(np.float32), int(entries.max()) // rows.shape[1] + 1)
+    def __init__(self, signals: Array, entries: Indices) -> None:
+        window_length = int(entries.max()) // signals.shape[1] + 1
+        self._windows = view_windows(signals.astype(np.float32), window_length)
         self.entries = entries
 
-    def take(self, starts: np.ndarray) -> np.ndarray:
-        return np.asarray(self._windows[starts].take(self.entries, axis=1))
+    def iterate_batches(self, starts: Indices, batch_size: int) -> Iterator[torch.Tensor]:
+        """Yield float32 batches (at most batch_size, entries) of the windows that begin at the rows `starts`."""
+        block_size = batch_size * BATCHES_PER_BLOCK
+        for offset in range(0, len(starts), block_size):
+            windows = self._windows[starts[offset : offset + block_size]]
+            yield from torch.from_numpy(windows.take(self.entries, axis=1)).split(batch_size)
+
+
+def draw_kaiming_uniform(row_count: int, column_count: int, rng: np.random.Generator) -> Array:
+    """Return random weights (row_count, column_count), uniform within ±sqrt(6 / column_count)."""
+    return np.asarray(rng.uniform(-1, 1, (row_count, column_count)) * np.sqrt(6 / column_count))
+
+
+class _Network:
+    """The float32 layers `G1` and `G2` as views of one tensor, `weights`, so that one optimiser step updates both."""
+
+    def __init__(self, G1: Array, G2: Array) -> None:
+        self.weights = torch.tensor(np.concatenate([G1.ravel(), G2.ravel()]), dtype=torch.float32)
+        self.weights.grad = torch.zeros_like(self.weights)
+        self.G1 = self.weights[: G1.size].view(G1.shape)
+        self.G2 = self.weights[G1.size :].view(G2.shape)
+        self._G1_gradient = self.weights.grad[: G1.size].view(G1.shape)
+        self._G2_gradient = self.weights.grad[G1.size :].view(G2.shape)
+        self._G1_transposed = self.G1.T
+        self._G2_transposed = self.G2.T
+
+    def compute_gradient(self, z: torch.Tensor, targets: torch.Tensor, reduction: str) -> None:
+        """Set `weights.grad` to the gradient of a batch's squared error. Autograd would cost more than these steps."""
+        factor = 2.0 if reduction == "sum" else 2.0 / targets.numel()
+        states = z @ self._G1_transposed
+        # This is factor (states G2' - targets), in one call.
+        output_gradient = torch.addmm(targets, states, self._G2_transposed, beta=-factor, alpha=factor)
+        state_gradient = output_gradient @ self.G2
+        torch.mm(output_gradient.T, states, out=self._G2_gradient)
+        torch.mm(state_gradient.T, z, out=self._G1_gradient)
+
+    def project_layers(self, norm_bound: float) -> None:
+        """Scale down each layer whose Frobenius norm exceeds `norm_bound`."""
+        for layer in (self.G1, self.G2):
+            layer *= (norm_bound / layer.norm()).clamp(max=1.0)
 
 
 def train_network(
-    inputs: Gather, targets: Gather, starts: np.ndarray, hidden: int, config: AdamConfig, seed: int
+    inputs: WindowReader, targets: WindowReader, starts: Indices, *, hidden: int, config: AdamConfig, seed: int
 ) -> tuple[Array, Array]:
-    """G1 and G2 after Adam in float32. The gradients are written out: autograd would cost more than they do."""
+    """Return `G1` (hidden, inputs) and `G2` (targets, hidden) after training with Adam in float32.
+
+    Args:
+        inputs: the reader of `z`.
+        targets: the reader of the next outputs.
+        starts: the first row of each training window.
+        hidden: the number of hidden units.
+        config: the training settings.
+        seed: the seed of the initial weights and of the shuffling.
+
+    Raises:
+        ValueError: if the weights overflow.
+    """
     import_optional("torch", "torch")
     rng = np.random.default_rng(seed)
-    first = (
-        draw_kaiming_uniform(hidden, len(inputs.entries), rng),
-        draw_kaiming_uniform(len(targets.entries), hidden, rng),
-    )
-    # Both layers live in one tensor, so the optimiser takes one step for the two.
-    weights = torch.tensor(np.concatenate([layer.ravel() for layer in first]), dtype=torch.float32)
-    weights.grad = torch.zeros_like(weights)
-    (G1, G2), (gradient1, gradient2) = (
-        (flat[: first[0].size].view(first[0].shape), flat[first[0].size :].view(first[1].shape))
-        for flat in (weights, weights.grad)
-    )
-    decay = config.weight_decay if config.norm_bound is None else 0.0
-    optimiser = torch.optim.Adam([weights], lr=config.learning_rate, weight_decay=decay, fused=True)
-    schedule = torch.optim.lr_scheduler.StepLR(optimiser, config.decay_every, config.rate_decay)
-    block = config.batch_size * _BATCHES_AT_ONCE
-    G1_T, G2_T = G1.T, G2.T
-
-    def split_batches(rows: np.ndarray, side: Gather) -> Any:
-        return torch.from_numpy(side.take(rows)).split(config.batch_size)
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    initial_G1 = draw_kaiming_uniform(hidden, len(inputs.entries), rng)
+    initial_G2 = draw_kaiming_uniform(len(targets.entries), hidden, rng)
+    network = _Network(initial_G1, initial_G2)
+    weight_decay = config.weight_decay if config.norm_bound is None else 0.0
+    optimizer = torch.optim.Adam([network.weights], lr=config.learning_rate, weight_decay=weight_decay, fused=True)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, config.decay_every, config.rate_decay)
+    with limit_torch_threads():
         for _ in range(config.epochs):
-            for rows in np.split(rng.permutation(starts), range(block, len(starts), block)):
-                for z, future in zip(split_batches(rows, inputs), split_batches(rows, targets), strict=True):
-                    factor = 2.0 if config.reduction == "sum" else 2.0 / future.numel()
-                    state = z @ G1_T
-                    error = torch.addmm(future, state, G2_T, beta=-factor, alpha=factor)
-                    torch.mm(error.T, state, out=gradient2)
-                    torch.mm((error @ G2).T, z, out=gradient1)
-                    optimiser.step()
-                    if config.norm_bound is not None:
-                        for layer in (G1, G2):
-                            layer *= (config.norm_bound / layer.norm()).clamp(max=1.0)
+            shuffled_starts = rng.permutation(starts)
+            input_batches = inputs.iterate_batches(shuffled_starts, config.batch_size)
+            target_batches = targets.iterate_batches(shuffled_starts, config.batch_size)
+            for input_batch, target_batch in zip(input_batches, target_batches, strict=True):
+                network.compute_gradient(input_batch, target_batch, config.reduction)
+                optimizer.step()
+                if config.norm_bound is not None:
+                    network.project_layers(config.norm_bound)
             schedule.step()
-    finally:
-        torch.set_num_threads(threads)
-    if not torch.isfinite(weights).all():
+    if not torch.isfinite(network.weights).all():
         raise ValueError('Adam overflowed float32 on these data; use solver="exact", or rescale them.')
-    return G1.double().numpy(), G2.double().numpy()
+    return network.G1.double().numpy(), network.G2.double().numpy()
 
 
-def as_module(G1: Array, G2: Array, center: Array, bias: Array) -> torch.nn.Sequential:
-    """The network as two float64 `nn.Linear` layers, with a bias only where one is needed."""
+def make_module(G1: Array, G2: Array, center: Array, bias: Array) -> torch.nn.Sequential:
+    """Return two float64 `nn.Linear` layers that compute `G2 G1 (z - center) + bias`."""
     import_optional("torch", "torch")
-    layers = []
-    for weight, offset in ((G1, -G1 @ center), (G2, bias)):
-        layer = torch.nn.utils.skip_init(
-            torch.nn.Linear, *weight.shape[::-1], bias=bool(offset.any()), dtype=torch.float64
-        )
-        layer.weight.data = torch.tensor(weight)
-        if offset.any():
-            layer.bias.data = torch.tensor(offset)
-        layers.append(layer)
-    return torch.nn.Sequential(*layers)
+    return torch.nn.Sequential(_make_layer(G1, -G1 @ center), _make_layer(G2, bias))
+
+
+def _make_layer(weight: Array, bias: Array) -> torch.nn.Module:
+    """Return a float64 `nn.Linear` layer with copies of `weight` and, unless it is zero, `bias`."""
+    output_count, input_count = weight.shape
+    layer = torch.nn.Linear(input_count, output_count, bias=False, device="meta")  # draws no random numbers
+    layer.weight = torch.nn.Parameter(torch.tensor(weight))
+    if bias.any():
+        layer.bias = torch.nn.Parameter(torch.tensor(bias))
+    return layer

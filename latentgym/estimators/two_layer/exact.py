@@ -10,41 +10,72 @@ from latentgym.identification import LaggedMoments
 
 
 class Optimum(NamedTuple):
-    """The best network at full width, strongest unit first. That of width h is its first h units."""
+    """The best network at full width, in order of decreasing singular value. That of width h is its first h units.
+
+    Attributes:
+        encoder: (m H, past size) the first layer.
+        decoder: (m H, m H) the second layer, with orthonormal columns.
+        losses: (m H,) the mean squared error at widths 1 to m H.
+    """
 
     encoder: Array
     decoder: Array
-    losses: Array  # at widths 1, 2, ...
+    losses: Array
 
 
 class Regression(NamedTuple):
-    """Compressed rows of the past (newest sample first) and of the next outputs, in the user's units."""
+    """The triangular factor of the training pairs, which gives the same squared errors as the pairs themselves.
+
+    Attributes:
+        past: (rows, past size) the columns of the standardised history, newest sample first.
+        future: (rows, m H) the columns of the next outputs, in the user's units.
+        value_count: the number of windows times m H.
+    """
 
     past: Array
     future: Array
     value_count: int
 
     def solve(self) -> Optimum:
-        size = self.past.shape[1]
-        explained = self.future[:size]
-        _, singular_values, directions = np.linalg.svd(explained, full_matrices=size < explained.shape[1])
-        directions *= np.sign(directions[np.arange(len(directions)), np.abs(directions).argmax(axis=1)])[:, None]
-        encoder = solve_upper(self.past[:size], explained @ directions.T).T
-        dropped = np.zeros(len(directions))
-        dropped[: len(singular_values) - 1] = np.cumsum(singular_values[:0:-1] ** 2)[::-1]
-        return Optimum(encoder, directions.T, (np.sum(self.future[size:] ** 2) + dropped) / self.value_count)
+        """Return the optimum, which projects the least-squares prediction onto its principal directions."""
+        past_size = self.past.shape[1]
+        target_count = self.future.shape[1]
+        explained = self.future[:past_size]
+        residual = self.future[past_size:]
+        _, singular_values, directions = np.linalg.svd(explained, full_matrices=past_size < target_count)
+        # The sign of a singular vector is arbitrary, so its largest entry is made positive.
+        largest_entries = directions[np.arange(len(directions)), np.abs(directions).argmax(axis=1)]
+        directions *= np.sign(largest_entries)[:, None]
+        encoder = solve_upper(self.past[:past_size], explained @ directions.T).T
+        # At width h, the squared singular values after the first h add to the error.
+        truncation_errors = np.zeros(len(directions))
+        truncation_errors[: len(singular_values) - 1] = np.cumsum(singular_values[:0:-1] ** 2)[::-1]
+        losses = (np.sum(residual**2) + truncation_errors) / self.value_count
+        return Optimum(encoder, directions.T, losses)
 
     def compute_loss(self, encoder: Array, decoder: Array) -> float:
         """Return the mean squared error over windows, outputs and steps ahead."""
-        return float(np.sum((self.future - self.past @ encoder.T @ decoder.T) ** 2) / self.value_count)
+        errors = self.future - self.past @ encoder.T @ decoder.T
+        return float(np.sum(errors**2) / self.value_count)
 
 
 def make_regression(
     moments: LaggedMoments, history: int, horizon: int, to_targets: Array, origin: Array | None
 ) -> Regression:
-    """`to_targets` maps one sample (u, y) to its targets. Signals are less `origin` or, if None, less their means."""
+    """Return the regression of `horizon` targets on the `history` samples before them.
+
+    Args:
+        moments: of windows with at least `history + horizon` samples.
+        history: the number of past samples, L.
+        horizon: the number of future samples, H.
+        to_targets: (m, k) the map from a sample of the dataset's k channels to its targets.
+        origin: (k,) the point to subtract from each sample; None subtracts the means.
+    """
+    # Without the factor's first row, which belongs to the constant, the other columns have zero mean.
     samples = moments.samples[1:] if origin is None else moments.samples - moments.constant[:, :, None] * origin
-    past = samples[:, history - 1 :: -1].reshape(len(samples), -1)
-    future = (samples[:, history : history + horizon] @ to_targets.T).reshape(len(samples), -1)
-    R = compute_triangular_factor(np.concatenate((past, future), axis=1))
-    return Regression(R[:, : past.shape[1]], R[:, past.shape[1] :], moments.count * future.shape[1])
+    row_count = len(samples)
+    past = samples[:, history - 1 :: -1].reshape(row_count, -1)
+    future = (samples[:, history : history + horizon] @ to_targets.T).reshape(row_count, -1)
+    factor = compute_triangular_factor(np.concatenate((past, future), axis=1))
+    past_size = past.shape[1]
+    return Regression(factor[:, :past_size], factor[:, past_size:], moments.count * future.shape[1])
