@@ -1,1 +1,1 @@
-"""The estimator contract, the plugin registry and the estimators that we ship."""
+"""The estimator contract, the plugin registry and the built-in estimators."""
