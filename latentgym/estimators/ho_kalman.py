@@ -1,6 +1,6 @@
 """The Ho-Kalman baseline."""
 
-from typing import Self
+from typing import Self, override
 
 import numpy as np
 
@@ -31,7 +31,24 @@ class HoKalman(StateSpaceEstimator):
     innovation. The SVD gives the controllability matrix. A, B, C, D and K are then regressed on the states that
     it defines, not read from the shifted Hankel matrix as in the original.
 
-    The arguments are those of `LearnedKalman`. After `fit`: `model_`, `history_`, `singular_values_`, `notes_`.
+    Args:
+        order: the number of states, without those of dead time; None chooses it from the data.
+        history: the number of past samples in the regression; None chooses it from the data.
+        feedthrough: whether `y[t]` may depend on `u[t]`; or the inputs, by name or index, for which it may. None
+            decides from the data.
+        intercept: whether to fit an operating point, or to take it as zero. None decides from the data.
+
+    Attributes:
+        model_: the fitted `InnovationModel`.
+        history_: the history, as given or chosen.
+        singular_values_: those of the weighted Hankel matrix, in descending order.
+        notes_: warnings about the data and the model.
+
+    Examples:
+        >>> import latentgym as lg
+        >>> run = lg.collect("random", steps=1000, seed=0)
+        >>> lg.HoKalman(order=4, history=10).fit(run).estimate(run).shape
+        (1000, 4)
     """
 
     saved = ("model_", "history_", "singular_values_", "notes_", "uncertainty_")
@@ -49,9 +66,11 @@ class HoKalman(StateSpaceEstimator):
         self.feedthrough = feedthrough
         self.intercept = intercept
 
+    @override
     @limit_blas_threads
     def fit(self, data: Trajectory | list[Trajectory]) -> Self:
-        runs, options = as_runs(data), FitOptions(methods=(STATE_SPACE,), **self.settings())
+        runs = as_runs(data)
+        options = FitOptions(methods=(STATE_SPACE,), **self.settings())
         result = identify(runs, options, _compute_hankel_encoder)
         self._set_identification(result)
         self.history_ = result.fit.evidence.history
@@ -59,28 +78,21 @@ class HoKalman(StateSpaceEstimator):
         self.notes_ = [*describe_undecided_inputs(runs, options, result.data), *result.notes]
         return self
 
+    @override
     def summary(self) -> str:
-        """The sizes, and what the data cannot determine."""
         model = self._get_model()
         title = f"Ho-Kalman of order {model.core.order}, history {self.history_}."
-        return "\n".join(
-            [
-                title,
-                *self.notes_,
-                *summarize_plant(self),
-                *describe_delays(model),
-            ]
-        )
+        return "\n".join([title, *self.notes_, *summarize_plant(self), *describe_delays(model)])
 
 
 def _compute_hankel_encoder(structure: ModelStructure, min_horizon: int) -> Encoder:
     """Return the state of the Hankel factorisation. The two-layer optimum still gives the first guess of the order."""
-    hankel, moments = compute_predictor_hankel(structure, min_horizon), structure.moments
-    d = moments.channel_count
-    innovations = np.linalg.norm(moments.truncate(structure.history).factor[-d:, -d:], axis=0) / moments.count**0.5
-    left, singular_values, _ = np.linalg.svd(
-        hankel.matrix * np.tile(innovations, structure.history), full_matrices=False
-    )
-    return compute_encoder(structure, min_horizon)._replace(
-        matrix=left.T @ hankel.matrix, singular_values=singular_values
-    )
+    hankel = compute_predictor_hankel(structure, min_horizon).matrix
+    moments = structure.moments
+    channel_count = moments.channel_count
+    residual_factor = moments.truncate(structure.history).factor[-channel_count:, -channel_count:]
+    innovation_std = np.linalg.norm(residual_factor, axis=0) / moments.count**0.5
+    weighted_hankel = hankel * np.tile(innovation_std, structure.history)
+    left_vectors, singular_values, _ = np.linalg.svd(weighted_hankel, full_matrices=False)
+    encoder = compute_encoder(structure, min_horizon)
+    return encoder._replace(matrix=left_vectors.T @ hankel, singular_values=singular_values)

@@ -18,12 +18,18 @@ class LearnedKalman(StateSpaceEstimator):
 
     Three methods compete: a joint state-space model, a Box-Jenkins model with a dead time for each input-output pair,
     and a regularised ARX model. If the first passes its residual tests it is taken at once. Otherwise the errors on
-    held-out rows decide. Each argument is a constraint that all three methods obey.
+    held-out rows decide. Each argument is a constraint that all three methods obey, and None leaves the choice to the
+    data. The result is a model in innovation form, around its operating point:
+
+    ```text
+    e[t]   = y[t] - C x[t] - D u[t]
+    x[t+1] = A x[t] + B u[t] + K e[t]
+    ```
 
     Args:
         order: the number of states, without those of dead time.
         history: the number of past samples in each method's regression.
-        feedthrough: whether y[t] may depend on u[t]; or the inputs, by name or index, for which it may.
+        feedthrough: whether `y[t]` may depend on `u[t]`; or the inputs, by name or index, for which it may.
         intercept: whether to fit an operating point, or to take it as zero.
         polish: False stops each method after its first estimate.
         remove_spikes: False keeps outliers, sentinel values and clipped samples in the fit.
@@ -32,7 +38,20 @@ class LearnedKalman(StateSpaceEstimator):
             stands for all outputs.
         gain_signs: (m, p) the sign of each steady-state gain: 1, -1, 0 for no path, or None where it is unknown.
 
-    After `fit`: `model_` (an `InnovationModel`), `candidates_`, `diagnostics_`, `notes_` and `summary()`.
+    Attributes:
+        model_: the fitted `InnovationModel`.
+        diagnostics_: what the fit chose, and the results of its residual tests.
+        notes_: warnings about the data and the model.
+
+    Examples:
+        >>> import numpy as np
+        >>> import latentgym as lg
+        >>> rng = np.random.default_rng(0)
+        >>> u = rng.normal(size=1000)
+        >>> y = np.convolve(u, [0, *0.5 ** np.arange(30)])[:1000] + 0.01 * rng.normal(size=1000)
+        >>> estimator = lg.LearnedKalman().fit(lg.Trajectory(u=u, y=y))
+        >>> estimator.compute_dc_gain().mean.round(1)
+        array([[2.]])
     """
 
     saved: tuple[str, ...] = ("model_", "diagnostics_", "notes_", "uncertainty_")
@@ -72,19 +91,28 @@ class LearnedKalman(StateSpaceEstimator):
         return tabulate_candidates(self.diagnostics_.candidates if self.diagnostics_ else ())
 
     def _get_options(self) -> FitOptions:
+        """Return the settings as options for `identify`."""
         settings = self.settings()
         method = settings.pop("method")
-        return FitOptions(methods=METHODS if method is None else (method,), **settings)
+        methods = METHODS if method is None else (method,)
+        return FitOptions(methods=methods, **settings)
 
     @limit_blas_threads
     def fit(self, data: Trajectory | list[Trajectory]) -> Self:
-        """Learn the filter from one run or several, and return the estimator.
+        """Learn the filter from data.
+
+        Args:
+            data: one run, or several runs of the same plant.
+
+        Returns:
+            This estimator.
 
         Raises:
             ValueError: if an argument does not fit the data, the record is too short, or the plant cannot be
                 identified, as under feedback with no excitation.
         """
-        runs, options = as_runs(data), self._get_options()
+        runs = as_runs(data)
+        options = self._get_options()
         result = identify(runs, options)
         warnings = describe_undecided_inputs(runs, options, result.data)
         self._set_identification(result)
@@ -93,7 +121,18 @@ class LearnedKalman(StateSpaceEstimator):
         return self
 
     def summary(self) -> str:
-        """The plant and how far to trust it; then the choices, the tests, and what the data cannot determine."""
+        """Describe the fit.
+
+        Returns:
+            Text with the plant and the verdict; then the choices, the tests, and what the data cannot determine.
+        """
         model = self._get_model()
-        plant = summarize_plant(self)
-        return summarize_fit(type(self).__name__, model, self.diagnostics_, self._get_options(), self.notes_, plant)
+        plant_lines = summarize_plant(self)
+        return summarize_fit(
+            type(self).__name__,
+            model,
+            self.diagnostics_,
+            self._get_options(),
+            notes=self.notes_,
+            plant_lines=plant_lines,
+        )

@@ -19,16 +19,31 @@ from latentgym.statespace.system import LinearSystem
 
 
 class Plugin:
-    """A named way to build an estimator. An entry point loads on first use, so a broken one harms no other."""
+    """A named factory of estimators.
+
+    Args:
+        name: the registered name.
+        source: the factory, or an entry point. That is loaded on first use, so a broken one affects no other plugin.
+        needs_system: whether the factory takes the true system as its first argument.
+        **fixed_settings: the settings that `name` implies, which the user cannot change.
+    """
 
     def __init__(
-        self, name: str, source: Callable[..., Estimator] | EntryPoint, needs_system: bool = False, **fixed: Any
+        self,
+        name: str,
+        source: Callable[..., Estimator] | EntryPoint,
+        *,
+        needs_system: bool = False,
+        **fixed_settings: Any,
     ) -> None:
-        self.name, self._source, self._needs_system = name, source, needs_system
-        self._fixed = fixed  # the settings that the name stands for
+        self.name = name
+        self._source = source
+        self._needs_system = needs_system
+        self._fixed_settings = fixed_settings
 
     @property
     def factory(self) -> Callable[..., Estimator]:
+        """The class or function that creates the estimator. A failed import raises ValueError."""
         if not isinstance(self._source, EntryPoint):
             return self._source
         try:
@@ -38,19 +53,22 @@ class Plugin:
 
     @property
     def needs_system(self) -> bool:
+        """Whether the registration or the factory's own `needs_system` asks for the true system."""
         return self._needs_system or bool(getattr(self.factory, "needs_system", False))
 
     def accepts(self, setting: str) -> bool:
+        """Return whether `build` takes a setting with the name `setting`."""
         try:
-            return setting in get_parameters(self.factory) and setting not in self._fixed
+            return setting in get_parameters(self.factory) and setting not in self._fixed_settings
         except ValueError:
             return False  # `build` reports why it cannot be imported
 
     def build(self, system: LinearSystem | None = None, **settings: Any) -> Estimator:
+        """Return a new estimator. The arguments and errors are those of `make_estimator`."""
         if unknown := [name for name in settings if not self.accepts(name)]:
             raise ValueError(f"The estimator {self.name!r} has no setting {unknown[0]!r}.")
         if not self.needs_system:
-            return self.factory(**settings, **self._fixed)
+            return self.factory(**settings, **self._fixed_settings)
         if system is None:
             raise ValueError(f"The estimator {self.name!r} needs the true system, which a log does not give.")
         return self.factory(system, **settings)
@@ -74,30 +92,62 @@ ON_REQUEST = (*METHODS, "adaptive-kalman", "untrained", "raw-history", "gru", "t
 
 @functools.cache
 def get_plugins() -> dict[str, Plugin]:
-    known = {plugin.name: plugin for plugin in _BUILT_IN}
-    for point in entry_points(group="latentgym.estimators"):
-        known.setdefault(point.name, Plugin(point.name, point))
-    return known
+    """Return the registry, by name. It is one shared dict, to which `register_estimator` adds."""
+    plugins = {plugin.name: plugin for plugin in _BUILT_IN}
+    for entry_point in entry_points(group="latentgym.estimators"):
+        plugins.setdefault(entry_point.name, Plugin(entry_point.name, entry_point))
+    return plugins
 
 
 def find_plugin(name: str) -> Plugin:
+    """Return the plugin called `name`, or raise a ValueError that lists the valid names."""
     return get_plugins()[as_choice(name, "estimator", get_plugins())]
 
 
 def register_estimator(name: str, factory: Callable[..., Estimator], *, needs_system: bool = False) -> None:
-    """Make `factory()` available by name. With `needs_system`, it is called as `factory(system)`."""
+    """Make an estimator available by name, in this process.
+
+    Args:
+        name: the name for `lg.make_estimator` and `lg.compare`. It replaces an earlier plugin of that name.
+        factory: a class or function that returns an `Estimator`, given its settings as keyword arguments.
+        needs_system: whether `factory` takes the true `LinearSystem` as its first argument.
+
+    Raises:
+        ValueError: if `name` is empty or that of a built-in estimator, or `factory` is not callable.
+    """
     if not (isinstance(name, str) and name and callable(factory)):
         raise ValueError("register_estimator takes a name and a class or function that returns an Estimator.")
     if any(plugin.name == name for plugin in _BUILT_IN):
         raise ValueError(f"{name!r} is a built-in estimator; choose another name.")
-    get_plugins()[name] = Plugin(name, factory, needs_system)
+    get_plugins()[name] = Plugin(name, factory, needs_system=needs_system)
 
 
 def make_estimator(name: str, system: LinearSystem | None = None, **settings: Any) -> Estimator:
-    """A new estimator by name. `system` reaches only those registered as needing it."""
+    """Create an estimator by name.
+
+    Args:
+        name: one of `lg.list_estimators()`.
+        system: the true system. It is passed only to an estimator that is registered as needing it.
+        **settings: arguments of the estimator's constructor.
+
+    Returns:
+        A new estimator.
+
+    Raises:
+        ValueError: if the name or a setting is unknown, a required `system` is None, or the plugin cannot be imported.
+
+    Examples:
+        >>> import latentgym as lg
+        >>> lg.make_estimator("arx", history=10)
+        LearnedKalman(history=10, method='arx')
+    """
     return find_plugin(name).build(system, **settings)
 
 
 def list_estimators() -> list[str]:
-    """The names of all estimators."""
+    """List the registered estimators.
+
+    Returns:
+        The names of the built-in ones, then those of installed packages and of `register_estimator`.
+    """
     return list(get_plugins())

@@ -14,41 +14,52 @@ CANDIDATE_COLUMNS = ("method", "order", "is_stable", "parameter_count", "log_lik
 def tabulate_candidates(candidates: Sequence[CandidateSummary]) -> pd.DataFrame:
     """Return the table of `LearnedKalman.candidates_`."""
     columns = [*CANDIDATE_COLUMNS, *(f"error_{horizon}" for horizon in HORIZONS), "reason"]
-    rows = [[*(getattr(each, name) for name in CANDIDATE_COLUMNS), *each.errors, each.reason] for each in candidates]
+    rows = []
+    for candidate in candidates:
+        properties = [getattr(candidate, name) for name in CANDIDATE_COLUMNS]
+        rows.append([*properties, *candidate.errors, candidate.reason])
     return pd.DataFrame(rows, columns=columns)
 
 
 def format_candidates(candidates: Sequence[CandidateSummary]) -> list[list[str]]:
     """Return the headings, and then each candidate's name, errors and outcome as text."""
     rows = [["Model", *(f"Error at {horizon}" for horizon in HORIZONS), "Outcome"]]
-    for each in candidates:
-        has_model = not np.isnan(each.log_likelihood)
-        name = (
-            f"{each.method}, order {each.order}{'' if each.is_stable else ', unstable'}" if has_model else each.method
-        )
-        rows.append([name, *("-" if np.isnan(error) else f"{error:.3g}" for error in each.errors), each.reason])
+    for candidate in candidates:
+        errors = ["-" if np.isnan(error) else f"{error:.3g}" for error in candidate.errors]
+        rows.append([_format_candidate_name(candidate), *errors, candidate.reason])
     return rows
+
+
+def _format_candidate_name(candidate: CandidateSummary) -> str:
+    """Return the method and, if it gave a model, the order and any instability."""
+    if np.isnan(candidate.log_likelihood):
+        return candidate.method
+    name = f"{candidate.method}, order {candidate.order}"
+    return name if candidate.is_stable else f"{name}, unstable"
 
 
 def describe_candidates(fit: FitDiagnostics) -> list[str]:
     """Return the winning method and, if there was a comparison, a line for each candidate."""
     if len(fit.candidates) < 2:
-        return [f"Method: {fit.method}" + "".join(f" ({each.reason})" for each in fit.candidates)]
+        reason = f" ({fit.candidates[0].reason})" if fit.candidates else ""
+        return [f"Method: {fit.method}{reason}"]
     horizons = ", ".join(map(str, HORIZONS))
     lines = [f"Method: {fit.method}. The candidates, with their held-out errors at {horizons} samples ahead:"]
     for name, *errors, reason in format_candidates(fit.candidates)[1:]:
-        lines.append(f"  {name}: {reason}" if set(errors) == {"-"} else f"  {name}: {' '.join(errors)}; {reason}")
+        has_errors = set(errors) != {"-"}
+        outcome = f"{' '.join(errors)}; {reason}" if has_errors else reason
+        lines.append(f"  {name}: {outcome}")
     return lines
 
 
 def describe_delays(model: InnovationModel) -> list[str]:
     """Return a line with the dead time that each input has to every output, or nothing if there is none."""
     axis = model.time_axis
-    delays = [
-        f"{name} {delay} samples" + (f" ({delay * axis.step:.6g} {axis.unit})" if model.dt else "")
-        for name, delay in zip(model.input_names, model.input_delays, strict=True)
-        if delay
-    ]
+    delays = []
+    for name, delay in zip(model.input_names, model.input_delays, strict=True):
+        if delay > 0:
+            duration = f" ({delay * axis.step:.6g} {axis.unit})" if model.dt else ""
+            delays.append(f"{name} {delay} samples{duration}")
     return [f"Dead time to every output: {', '.join(delays)}"] if delays else []
 
 
@@ -57,42 +68,93 @@ def summarize_fit(
     model: InnovationModel,
     fit: FitDiagnostics,
     options: FitOptions,
+    *,
     notes: list[str],
-    plant: list[str],
+    plant_lines: list[str],
 ) -> str:
-    """Return the text of `LearnedKalman.summary()`, given the lines about the `plant`."""
+    """Return the text of `LearnedKalman.summary()`.
 
-    def explain(option: object, evidence: str) -> str:
-        return evidence if option is None else "fixed by argument"
-
-    core, axis = model.core, model.time_axis
-    alternatives = sorted(zip(fit.order_scores, fit.orders, strict=True))[1:3]
-    order_reason = "chosen from the data"
-    order_reason += "".join(f"; order {order} scores {score:.0f} worse" for score, order in alternatives)
-    history_reason = "the most lags tried" if fit.history == fit.max_lag else f"best AIC of 1 to {fit.max_lag}"
-    direct = ", ".join(np.array(model.input_names)[model.D.any(axis=0)])
-    effect = "a significant" if fit.feedthrough else "feedback, or no" if fit.feedback else "no"
-    offsets = zip(model.input_names + model.output_names, [*model.u_offset, *model.y_offset], strict=True)
-    point = ", ".join(f"{name} = {value:.6g}" for name, value in offsets) if fit.intercept else "zero"
-    poles = (f"{pole.real:.4g}" + f"±{pole.imag:.4g}j" * bool(pole.imag) for pole in core.poles if pole.imag >= 0)
+    Args:
+        title: the estimator's class name.
+        model: the fitted model.
+        fit: what the fit chose, and its tests.
+        options: the user's constraints.
+        notes: the warnings that end the text.
+        plant_lines: the result of `summarize_plant`.
+    """
+    axis = model.time_axis
+    spacing = f", {axis.step:.4g} {axis.unit} apart" if model.dt else ""
     lines = [
-        f"{title}, from {fit.sample_count:,} samples in {fit.run_count} run(s)"
-        + (f", {axis.step:.4g} {axis.unit} apart" if model.dt else ""),
+        f"{title}, from {fit.sample_count:,} samples in {fit.run_count} run(s){spacing}",
         *fit.warnings,
-        *plant,
+        *plant_lines,
         *describe_candidates(fit),
-        f"Order: {core.order} ({explain(options.order, order_reason)})",
+        _format_choice("Order", model.core.order, options.order, _explain_order(fit)),
         *describe_delays(model),
-        f"History: {fit.history} ({explain(options.history, history_reason)})",
-        f"Feedthrough: {direct or 'none'} ({explain(options.feedthrough, effect + ' same-sample effect')})",
-        f"Operating point: {point} ({explain(options.intercept, 'fitted' if fit.intercept else 'no offset shows')})",
+        _format_choice("History", fit.history, options.history, _explain_history(fit)),
+        _format_choice("Feedthrough", _format_feedthrough(model), options.feedthrough, _explain_feedthrough(fit)),
+        _describe_operating_point(model, fit, options),
         f"Feedback: the inputs {'react' if fit.feedback else 'show no reaction'} to the outputs",
         f"Polish: {fit.status}",
-        f"Poles: {', '.join(poles)}",
-        *[f"{fit.outlier_count} sample(s) were spikes or sentinel values, and count as missing."]
-        * bool(fit.outlier_count),
-        *fit.residuals.describe(),
-        *notes,
-        "No data can determine the state basis, the split into process and sensor noise, or x[t|t].",
+        f"Poles: {_format_poles(model)}",
     ]
+    if fit.outlier_count:
+        lines.append(f"{fit.outlier_count} sample(s) were spikes or sentinel values, and count as missing.")
+    lines += fit.residuals.describe()
+    lines += notes
+    lines.append("No data can determine the state basis, the split into process and sensor noise, or x[t|t].")
     return "\n".join(lines)
+
+
+def _format_choice(label: str, value: object, argument: object, evidence: str) -> str:
+    """Return the line "label: value (reason)". The reason is `evidence`, unless the user gave an `argument`."""
+    reason = evidence if argument is None else "fixed by argument"
+    return f"{label}: {value} ({reason})"
+
+
+def _explain_order(fit: FitDiagnostics) -> str:
+    """Return the evidence for the order: the scores of the two next best ones."""
+    ranking = sorted(zip(fit.order_scores, fit.orders, strict=True))
+    alternatives = [f"order {order} scores {score:.0f} worse" for score, order in ranking[1:3]]
+    return "; ".join(["chosen from the data", *alternatives])
+
+
+def _explain_history(fit: FitDiagnostics) -> str:
+    """Return the evidence for the history."""
+    return "the most lags tried" if fit.history == fit.max_lag else f"best AIC of 1 to {fit.max_lag}"
+
+
+def _explain_feedthrough(fit: FitDiagnostics) -> str:
+    """Return the evidence for or against feedthrough."""
+    if fit.feedthrough:
+        return "a significant same-sample effect"
+    if fit.feedback:
+        return "feedback, or no same-sample effect"
+    return "no same-sample effect"
+
+
+def _format_feedthrough(model: InnovationModel) -> str:
+    """Return the names of the inputs with feedthrough, or "none"."""
+    names = np.array(model.input_names)[model.D.any(axis=0)]
+    return ", ".join(names) or "none"
+
+
+def _describe_operating_point(model: InnovationModel, fit: FitDiagnostics, options: FitOptions) -> str:
+    """Return the line with the offset of each channel."""
+    if not fit.intercept:
+        return _format_choice("Operating point", "zero", options.intercept, "no offset shows")
+    names = model.input_names + model.output_names
+    offsets = [*model.u_offset, *model.y_offset]
+    values = ", ".join(f"{name} = {offset:.6g}" for name, offset in zip(names, offsets, strict=True))
+    return _format_choice("Operating point", values, options.intercept, "fitted")
+
+
+def _format_poles(model: InnovationModel) -> str:
+    """Return the poles without those of dead time, with each conjugate pair as one entry."""
+    entries = []
+    for pole in model.core.poles:
+        if pole.imag > 0:
+            entries.append(f"{pole.real:.4g}±{pole.imag:.4g}j")
+        elif pole.imag == 0:
+            entries.append(f"{pole.real:.4g}")
+    return ", ".join(entries)

@@ -21,15 +21,17 @@ from latentgym.statespace.responses import (
 from latentgym.statespace.uncertainty import ModelUncertainty, make_exact_uncertainty
 
 NO_UNCERTAINTY = "This model has no uncertainty: it is from a version 1 file or a plugin, or has over 3,000 parameters."
-TRUSTED, LIMITED, UNTRUSTED = "trusted", "limited", "untrusted"
+TRUSTED = "trusted"
+LIMITED = "limited"
+UNTRUSTED = "untrusted"
 
 MAX_TRUSTED_ERROR = 0.1  # half a gain's 95% interval, relative to the size of its response
 MAX_NEGLIGIBLE_ERROR = 0.2  # likewise, for a gain whose interval holds zero
 MIN_RELEVANT_SHARE = 0.25  # of the largest effect on an output; a smaller response counts as having this size
 MAX_TIED_RATIO = 1.02  # of the error to that of repeating the last sample
-MAX_HELD_OUT_RATIO = 2.0
-NONLINEARITY_LEVEL = 1e-4
-MIN_NONLINEAR_SHARE = 0.03
+MAX_HELD_OUT_RATIO = 2.0  # of the error on held-out rows to that on the rows before them
+NONLINEARITY_LEVEL = 1e-4  # the significance level of the nonlinearity test
+MIN_NONLINEAR_SHARE = 0.03  # of the linear effect; a smaller nonlinearity is not reported
 MAX_LISTED_NAMES = 6
 
 
@@ -67,18 +69,19 @@ class Verdict:
 
     @property
     def is_trusted(self) -> bool:
-        """Whether no test speaks against the model."""
+        """Whether all residual and validation tests passed."""
         return self.level == TRUSTED
 
     @property
     def headline(self) -> str:
         """The first line of the text."""
         if self.is_trusted:
-            return "Trust: no test speaks against this model, within the range of the data."
+            return "Trust: all residual and validation tests passed, within the range of the data."
         return f"Trust: {'LIMITED' if self.level == LIMITED else 'NONE'}."
 
     def __str__(self) -> str:
-        return "\n".join([self.headline, *(f"  {each.evidence} {each.advice}" for each in self.findings)])
+        lines = [f"  {finding.evidence} {finding.advice}" for finding in self.findings]
+        return "\n".join([self.headline, *lines])
 
 
 def compute_verdict(model: InnovationModel, uncertainty: ModelUncertainty | None, options: Sequence[str]) -> Verdict:
@@ -89,52 +92,71 @@ def compute_verdict(model: InnovationModel, uncertainty: ModelUncertainty | None
         uncertainty: with its checks; None if it is unknown.
         options: the names of the arguments by which the user constrained the fit.
     """
-    effective = uncertainty or make_exact_uncertainty(model)
-    gain = compute_dc_gain(model, effective)
-    relative_errors = _compute_relative_errors(model, effective, gain)
-    is_determined = (relative_errors <= MAX_NEGLIGIBLE_ERROR) | (INTERVAL_SCORE * gain.std < np.abs(gain.mean))
+    effective_uncertainty = uncertainty or make_exact_uncertainty(model)
+    gain = compute_dc_gain(model, effective_uncertainty)
+    relative_errors = _compute_relative_errors(model, effective_uncertainty, gain)
+    is_sign_determined = INTERVAL_SCORE * gain.std < np.abs(gain.mean)
+    is_determined = is_sign_determined | (relative_errors <= MAX_NEGLIGIBLE_ERROR)
     findings = [
-        *_check_predictions(model, effective),
-        *_check_stability(model, effective),
-        *_check_residuals(effective, options),
-        *_check_excitation(model, effective, relative_errors, is_determined),
-        *_check_ambiguity(model, effective),
+        *_check_predictions(model, effective_uncertainty),
+        *_check_stability(model, effective_uncertainty),
+        *_check_residuals(effective_uncertainty, options),
+        *_check_excitation(model, effective_uncertainty, relative_errors, is_determined),
+        *_check_ambiguity(model, effective_uncertainty),
     ]
     if uncertainty is None:
         findings.append(Finding("unchecked", NO_UNCERTAINTY, "Validate it on data that it was not fitted to."))
-    ratios = np.array(effective.checks.persistence_ratios)
+    if _is_worse_than_persistence(effective_uncertainty):
+        level = UNTRUSTED
+    elif findings:
+        level = LIMITED
+    else:
+        level = TRUSTED
+    return Verdict(level, tuple(findings), is_determined)
+
+
+def _is_worse_than_persistence(uncertainty: ModelUncertainty) -> bool:
+    """Return whether the geometric mean of the outputs' persistence ratios exceeds `MAX_TIED_RATIO`."""
+    ratios = np.array(uncertainty.checks.persistence_ratios)
     log_ratios = np.log(ratios[ratios > 0])
-    loses_to_persistence = log_ratios.sum() > len(log_ratios) * np.log(MAX_TIED_RATIO)
-    return Verdict(
-        UNTRUSTED if loses_to_persistence else LIMITED if findings else TRUSTED, tuple(findings), is_determined
-    )
+    return bool(log_ratios.sum() > len(log_ratios) * np.log(MAX_TIED_RATIO))
 
 
 def _compute_relative_errors(model: InnovationModel, uncertainty: ModelUncertainty, gain: DcGain) -> Array:
-    """Return (m, p) half of each gain's 95% interval, over the size that matters for its output."""
+    """Return (m, p) the half-width of each gain's 95% interval, relative to the size of its response."""
     step_response = compute_settled_response(model, uncertainty)
     if step_response is None:
-        sizes, errors = np.abs(gain.mean), gain.std
+        sizes = np.abs(gain.mean)
+        errors = gain.std
     else:
-        sizes = np.maximum(np.abs(step_response).max(axis=0), np.abs(gain.mean) * ~gain.is_slope)
-        errors = np.where(gain.is_slope, gain.std * len(step_response) * (model.dt or 1.0), gain.std)
-    # An input need not move every output, so a small gain is judged beside the output's largest effect or its noise.
-    effects = np.maximum((sizes * model.input_std).max(axis=1, initial=0.0), np.sqrt(model.innovation_cov.diagonal()))
-    relevant_sizes = MIN_RELEVANT_SHARE * effects[:, None] / np.where(model.input_std > 0, model.input_std, np.inf)
-    return np.asarray(INTERVAL_SCORE * errors / np.maximum(sizes, relevant_sizes).clip(1e-150))
+        final_sizes = np.where(gain.is_slope, 0.0, np.abs(gain.mean))
+        sizes = np.maximum(np.abs(step_response).max(axis=0), final_sizes)
+        # The error of a slope accumulates over the duration of the response.
+        duration = len(step_response) * (model.dt or 1.0)
+        errors = np.where(gain.is_slope, gain.std * duration, gain.std)
+    # An input need not affect every output, so a small gain is compared with the output's largest effect or its noise.
+    largest_effects = (sizes * model.input_std).max(axis=1, initial=0.0)
+    output_scales = np.maximum(largest_effects, np.sqrt(model.innovation_cov.diagonal()))
+    input_scales = np.where(model.input_std > 0, model.input_std, np.inf)
+    min_sizes = MIN_RELEVANT_SHARE * output_scales[:, None] / input_scales
+    reference_sizes = np.maximum(sizes, min_sizes).clip(min=1e-150)  # avoids a division by zero
+    return np.asarray(INTERVAL_SCORE * errors / reference_sizes)
 
 
 def _select_names(names: Sequence[str], is_selected: Mask) -> tuple[str, ...]:
+    """Return the `names` at which `is_selected` is True."""
     return tuple(names[index] for index in np.flatnonzero(is_selected).tolist())
 
 
 def _join_names(names: Sequence[str]) -> str:
+    """Return "a, b and c", abbreviated to `MAX_LISTED_NAMES` entries."""
     if len(names) > MAX_LISTED_NAMES:
         names = [*names[: MAX_LISTED_NAMES - 1], f"{len(names) - MAX_LISTED_NAMES + 1} more"]
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def _check_predictions(model: InnovationModel, uncertainty: ModelUncertainty) -> Iterator[Finding]:
+    """Yield the findings on outputs that are predicted worse than by persistence, or much worse on held-out rows."""
     ratios = np.array(uncertainty.checks.persistence_ratios)
     if names := _select_names(model.output_names, ratios > 1):
         yield Finding(
@@ -156,6 +178,7 @@ def _check_predictions(model: InnovationModel, uncertainty: ModelUncertainty) ->
 
 
 def _check_stability(model: InnovationModel, uncertainty: ModelUncertainty) -> Iterator[Finding]:
+    """Yield a finding if a pole is significantly unstable."""
     poles = compute_poles(model, uncertainty)
     if not find_unstable_poles(poles).any():
         return
@@ -189,7 +212,8 @@ def _check_residuals(uncertainty: ModelUncertainty, options: Sequence[str]) -> I
         findings.append(Finding("residuals", evidence, "Look for a disturbance that can be logged as an input."))
     # A wrong argument fails these tests too, and is the easier cause to rule out.
     first_step = f"First fit again without the given {_join_names(options)}. " if options else ""
-    yield from (each._replace(advice=first_step + each.advice) for each in findings)
+    for finding in findings:
+        yield finding._replace(advice=first_step + finding.advice)
 
 
 def _check_excitation(
@@ -197,21 +221,22 @@ def _check_excitation(
 ) -> Iterator[Finding]:
     """Yield one finding for each group of inputs with uncertain gains that need the same remedy."""
     groups: dict[str, list[int]] = {}
-    for channel in np.flatnonzero((relative_errors > MAX_TRUSTED_ERROR).any(axis=0)).tolist():
-        groups.setdefault(_choose_excitation_advice(model, uncertainty, channel), []).append(channel)
+    is_uncertain = (relative_errors > MAX_TRUSTED_ERROR).any(axis=0)
+    for channel in np.flatnonzero(is_uncertain).tolist():
+        advice = _choose_excitation_advice(model, uncertainty, channel)
+        groups.setdefault(advice, []).append(channel)
     for advice, channels in groups.items():
         names = tuple(model.input_names[channel] for channel in channels)
         if is_determined[:, channels].all():
-            evidence = (
-                f"The gains of {_join_names(names)} are uncertain by up to {relative_errors[:, channels].max():.0%}."
-            )
+            max_error = relative_errors[:, channels].max()
+            evidence = f"The gains of {_join_names(names)} are uncertain by up to {max_error:.0%}."
         else:
             evidence = f"The data do not determine every gain of {_join_names(names)}."
         yield Finding("excitation", evidence, advice, names)
 
 
 def _choose_excitation_advice(model: InnovationModel, uncertainty: ModelUncertainty, channel: int) -> str:
-    """Return advice that suits the input. One that was not stepped may be the weather, which nobody can step."""
+    """Return the advice for input `channel`. Only a two-level input is assumed to be one that the user can step."""
     checks = uncertainty.checks
     has_two_levels = bool(checks.step_sizes) and not np.isnan(checks.step_sizes[channel])
     is_unidentified = channel in uncertainty.unidentified_inputs
@@ -228,6 +253,7 @@ def _choose_excitation_advice(model: InnovationModel, uncertainty: ModelUncertai
 
 
 def _check_ambiguity(model: InnovationModel, uncertainty: ModelUncertainty) -> Iterator[Finding]:
+    """Yield the findings on inputs whose feedthrough, gain or dead time the data do not identify."""
     if names := tuple(model.input_names[channel] for channel in uncertainty.checks.ambiguous_inputs):
         evidence = f"The data cannot tell whether {_join_names(names)} acts within a sample or reacts to the outputs."
         yield Finding("ambiguous", evidence, "Say which, with the argument feedthrough.", names)

@@ -73,7 +73,7 @@ def test_the_summary_leads_with_the_plant(fitted):
     lines = fitted.summary().splitlines()
     found = re.fullmatch(r"  u1 to y1: gain (\S+) ± \S+; time constant (\S+) s", lines[2])
     assert tuple(map(float, found.groups())) == pytest.approx((2, -0.5 / np.log(0.8)), rel=0.07)
-    assert lines[3].startswith("Trust: no test")
+    assert lines[3].startswith("Trust: all residual and validation tests passed")
 
 
 def test_a_plant_that_changes_midway_is_reported():

@@ -42,7 +42,7 @@ def judge(pole=0.5, b_std=0.001, options=(), **checks):
 def test_each_piece_of_evidence_gives_its_finding(arguments, level, kinds):
     verdict = judge(**arguments)
     assert (verdict.level, [finding.kind for finding in verdict.findings]) == (level, kinds)
-    assert verdict.is_trusted == ("no test speaks" in str(verdict)) == (level == "trusted")
+    assert verdict.is_trusted == ("tests passed" in str(verdict)) == (level == "trusted")
     assert str(verdict).count("Trust:") == 1
 
 
