@@ -1,89 +1,156 @@
-"""The key under which a sweep caches a trial: it changes whenever the code behind a score does."""
+"""The cache of a sweep: joblib hashes and stores, and cloudpickle extracts the user's code for the key.
+
+Neither library suffices alone. `joblib.hash` identifies a function or class by its name, so it misses an edit.
+`cloudpickle.dumps` includes the code, but its output differs between processes, so a sweep could not resume.
+"""
 
 import functools
-import hashlib
-import inspect
+import io
+import site
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-lazy import joblib
+import cloudpickle  # type: ignore[import-untyped, unused-ignore]
+import joblib
+from joblib.hashing import NumpyHasher
 
 from latentgym.estimators.registry import Plugin
 
-MAX_DEPTH = 8
+type Rows = list[dict[str, Any]]
+
+_SITE_DIRECTORIES = (*site.getsitepackages(), site.getusersitepackages())
+
+
+class _FailedTrialError(Exception):
+    """Carries the rows of a failed trial through `joblib.Memory`, which stores nothing if its function raises."""
+
+
+def load_or_compute(entry_directory: Path, compute_rows: Callable[[], Rows]) -> Rows:
+    """Return the rows cached in `entry_directory`, or compute them if the entry is missing or damaged.
+
+    Rows are stored only if none has an `error`, because a failure may be transient. Each entry has its own
+    `joblib.Memory`, so parallel workers never write to the same file.
+    """
+
+    def compute_successful_rows() -> Rows:
+        rows = compute_rows()
+        if any(row["error"] for row in rows):
+            raise _FailedTrialError(rows)
+        return rows
+
+    # Compression adds a checksum, so that corrupt bytes cannot load as wrong scores.
+    get_rows = joblib.Memory(entry_directory, compress=True, verbose=0).cache(compute_successful_rows)
+    try:
+        get_rows.check_call_in_cache()
+    except ValueError:  # joblib recovers from a damaged result, but not from a damaged `func_code.py`
+        get_rows.clear(warn=False)
+    try:
+        return list(get_rows())
+    except _FailedTrialError as failure:
+        return list(failure.args[0])
 
 
 def compute_cache_key(*values: object) -> str:
-    """Return a digest of the values, of latentgym's source, and of every other function and class that they hold."""
-    digest = hashlib.sha256(_read_own_source())
-    for part in _describe(values, {}, MAX_DEPTH):
-        digest.update(part if isinstance(part, bytes) else repr(part).encode())
-    return digest.hexdigest()
+    """Return a digest of `values`, of latentgym's source, and of the code that `values` refer to."""
+    hasher = _CodeHasher()
+    value_digest = hasher.hash(values)
+    module_names = hasher.module_names - {"__main__"} | {"latentgym"}  # a script may change outside its plugin
+    return str(joblib.hash((value_digest, {name: _hash_source(name) for name in module_names})))
+
+
+class _CodeHasher(NumpyHasher):  # type: ignore[misc]
+    """The hasher of `joblib.hash`, extended to take the user's functions and classes by value.
+
+    Attributes:
+        module_names: The modules of all functions and classes that were hashed, and the modules that they use.
+    """
+
+    dispatch_table = cloudpickle.Pickler.dispatch_table
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.module_names: set[str] = set()
+        self._reduce_with_cloudpickle = cloudpickle.Pickler(io.BytesIO()).reducer_override
+
+    def reducer_override(self, value: Any) -> Any:
+        """Return the pickle reduction of `value`. It is never unpickled, so `str` replaces the constructor."""
+        if isinstance(value, type | FunctionType):
+            return self._reduce_definition(value)
+        if isinstance(value, ModuleType):
+            self.module_names.add(value.__name__)
+            return str, (value.__name__,)
+        if isinstance(value, CodeType):  # without its location: a notebook cell has a new file name in every kernel
+            return self.dispatch_table[CodeType](value.replace(co_filename="", co_firstlineno=1, co_linetable=b""))
+        if isinstance(value, frozenset):  # joblib sorts only a set
+            return str, (set(value),)
+        if isinstance(value, Plugin):
+            with suppress(ValueError):  # a plugin that cannot be imported fails, and is not cached
+                return str, (value.name, value.needs_system), value.factory
+        if hasattr(type(value), "__dlpack__") and hasattr(value, "detach"):  # a tensor's pickle has its address
+            return str, (value.numpy(force=True),)
+        if type(value) in self.dispatch or type(value) in self.dispatch_table:
+            return NotImplemented
+        attributes = getattr(value, "__dict__", {})
+        # `functools.cache` pickles only the function's name, and numba adds a random identifier.
+        if "__wrapped__" in attributes and _is_installed(type(value).__module__):
+            return str, (type(value),), attributes["__wrapped__"]
+        try:
+            return value.__reduce_ex__(self.proto)
+        except TypeError, NotImplementedError:  # such as a lock in a plugin's globals
+            return str, (type(value),), attributes
+
+    def _reduce_definition(self, value: type | FunctionType) -> Any:
+        """Return the reduction of a class or function: by name if it is installed, and otherwise by value."""
+        module_name = value.__module__ or "__main__"
+        self.module_names.add(module_name)
+        if _is_installed(module_name):
+            return self._reduce_with_cloudpickle(value)
+        if isinstance(value, type):  # cloudpickle would add a random identifier
+            members = {name: member for name, member in vars(value).items() if _is_user_member(name, member)}
+            return str, (value.__qualname__,), (value.__bases__, members)
+        # A copy cannot be imported, so cloudpickle takes its code, closure and globals instead of its name.
+        function_copy = FunctionType(
+            value.__code__, value.__globals__, None, value.__defaults__, value.__closure__, value.__kwdefaults__
+        )
+        return self._reduce_with_cloudpickle(function_copy)
+
+
+def _is_user_member(name: str, member: object) -> bool:
+    """Return whether a class member is the user's, and not metadata that Python adds and updates at run time."""
+    if name.startswith(("_abc", "__annotat")):
+        return False
+    return callable(member) or not name.startswith("__")
+
+
+def _get_module_file(module_name: str) -> str:
+    """Return the path of an imported module's file, or "" if it has none."""
+    return getattr(sys.modules.get(module_name), "__file__", None) or ""
+
+
+def _is_installed(module_name: str) -> bool:
+    """Return whether a module belongs to latentgym, the standard library or site-packages."""
+    package_name = module_name.partition(".")[0]
+    if package_name == "latentgym" or package_name in sys.stdlib_module_names:
+        return True
+    return module_name != "__main__" and _get_module_file(module_name).startswith(_SITE_DIRECTORIES)
+
+
+def _hash_source(module_name: str) -> tuple[str, str] | None:
+    """Return the digests of a module's source file and, if it is installed, of its whole package."""
+    path = Path(_get_module_file(module_name))
+    if path.suffix != ".py" or not path.is_file():
+        return None
+    package_digest = _hash_package(module_name.partition(".")[0]) if _is_installed(module_name) else ""
+    return joblib.hash(path.read_bytes()), package_digest
 
 
 @functools.cache
-def _read_own_source() -> bytes:
-    return hashlib.sha256(
-        b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
-    ).digest()
-
-
-def _is_installed_library(module_name: str | None) -> bool:
-    root = (module_name or "").partition(".")[0]
-    return root in sys.stdlib_module_names or root in ("latentgym", "numpy", "scipy", "torch", "gymnasium", "pandas")
-
-
-def _describe(value: Any, visited: dict[int, object], depth: int) -> Iterator[object]:
-    if value is None or isinstance(value, bool | int | float | str | bytes):
-        yield value
-    elif isinstance(value, np.ndarray | np.generic | np.random.Generator) or hasattr(value, "__dlpack__"):
-        yield joblib.hash(value.detach().numpy() if hasattr(value, "detach") else value)
-    elif id(value) not in visited and depth:
-        visited[id(value)] = value
-        for child in _get_children(value):
-            yield from _describe(child, visited, depth - (not isinstance(value, tuple | list | Mapping | CodeType)))
-
-
-def _get_children(value: Any) -> list[object]:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, tuple | list):
-        return list(value)
-    if isinstance(value, set | frozenset):
-        return [*sorted(map(repr, value))]
-    if isinstance(value, CodeType):
-        return [value.co_code, value.co_consts, value.co_names]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, property):
-        return [value.fget]
-    if isinstance(value, ModuleType):
-        file = None if _is_installed_library(value.__name__) else getattr(value, "__file__", None)
-        return [value.__name__, Path(file).read_bytes() if file and Path(file).is_file() else None]
-    if isinstance(value, Plugin):
-        with suppress(ValueError):  # one that cannot be imported fails, and is not cached
-            return [value.name, value.needs_system, value.factory]
-    if not isinstance(value, type | FunctionType):
-        return [type(value), getattr(value, "__dict__", None)]
-    children: list[object] = [value.__qualname__]
-    if isinstance(value, FunctionType):
-        children += [[cell.cell_contents for cell in value.__closure__ or ()], value.__defaults__, value.__kwdefaults__]
-    if _is_installed_library(value.__module__):
-        return children
-    # The file covers helpers that are not named directly; the bytecode covers a notebook, which has no file.
-    children.append(inspect.getmodule(value) if value.__module__ != "__main__" else None)
-    if isinstance(value, type):
-        return [
-            *children,
-            value.__bases__,
-            {name: each for name, each in vars(value).items() if not name.startswith(("_abc", "__f"))},
-        ]
-    used = {name: value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__}
-    return [*children, value.__code__, used]
+def _hash_package(package_name: str) -> str:
+    """Return a digest of all source files of an imported package."""
+    directories = getattr(sys.modules.get(package_name), "__path__", ())
+    paths = sorted(path for directory in directories for path in Path(directory).rglob("*.py"))
+    return str(joblib.hash([path.read_bytes() for path in paths]))
