@@ -1,6 +1,8 @@
 """The public names."""
 
-from latentgym.comparisons.batch import compare, compare_control, validate_estimator
+from latentgym.comparisons.accuracy import compare
+from latentgym.comparisons.control import compare_control
+from latentgym.comparisons.logs import validate_estimator
 from latentgym.comparisons.online import compare_online
 from latentgym.control.base import Controller
 from latentgym.control.export import export_c

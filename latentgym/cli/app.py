@@ -13,7 +13,7 @@ import latentgym as lg
 from latentgym.cli import options as o
 from latentgym.cli.output import check_targets, route_messages_to_stderr, show, show_progress
 from latentgym.envs.registry import CONTROLGYM_PLANTS, LINEAR_PDES, NONLINEAR_PDES, as_env, get_env_name
-lazy from latentgym.comparisons.batch import compare_on_log
+lazy from latentgym.comparisons.logs import compare_on_log
 lazy from latentgym.evaluation.holdout import add_scores_to_verdict
 lazy from latentgym.evaluation.predictions import load_with_log, monitor_log, tabulate_predictions, tabulate_smoothed
 lazy from latentgym.evaluation.specs import as_estimator_specs

@@ -1,1 +1,1 @@
-"""Metrics, sweeps and comparisons. They return data; `reporting` presents it."""
+"""Metrics, measures and sweeps. They return data; `reporting` presents it."""

@@ -21,7 +21,16 @@ from latentgym.statespace.smoothing import smooth_outputs
 def load_with_log(
     saved: Path, logs: list[Path], inputs: Any, outputs: Any, allow_absent_outputs: bool = False, **reading: Any
 ) -> tuple[Estimator, list[Trajectory]]:
-    """Return a saved estimator, and logs whose columns go by its model's names."""
+    """Return a saved estimator, and the runs in the log files.
+
+    Args:
+        saved: The estimator's file.
+        logs: The log files.
+        inputs: The input columns. The default is the model's input names.
+        outputs: The output columns. The default is the model's output names.
+        allow_absent_outputs: Whether a log may lack some of the model's outputs, if `outputs` is None.
+        **reading: Other fields of `ReadOptions`.
+    """
     estimator = load(saved)
     if isinstance(estimator, AdaptiveTracker):
         estimator = estimator.to_estimator()
@@ -30,7 +39,8 @@ def load_with_log(
     model = getattr(estimator, "model_", None)
     allow_absent_outputs = allow_absent_outputs and model is not None and outputs is None
     if model is not None:
-        inputs, outputs = inputs or model.input_names, outputs or model.output_names
+        inputs = inputs or model.input_names
+        outputs = outputs or model.output_names
     runs = read_runs(logs, ReadOptions(inputs, outputs, **reading, allow_absent_outputs=allow_absent_outputs))
     if model is not None:
         model.check_sample_time(runs[0].dt)
@@ -38,10 +48,11 @@ def load_with_log(
 
 
 def tabulate_smoothed(estimator: Estimator, run: Trajectory) -> pd.DataFrame:
-    """Return the outputs with their gaps filled from both sides, and their deviations."""
+    """Return the outputs with their gaps filled from both sides, and their standard deviations."""
     if not hasattr(estimator, "model_"):
         raise ValueError(f"Smoothing needs a model_, which {type(estimator).__name__} lacks.")
-    names, smoothed = estimator.model_.output_names, smooth_outputs(estimator.model_, run)
+    names = estimator.model_.output_names
+    smoothed = smooth_outputs(estimator.model_, run)
     return make_signal_frame(
         run.dt,
         ([f"{name}_smoothed" for name in names], smoothed.mean),
@@ -53,10 +64,9 @@ def tabulate_predictions(estimator: Estimator, run: Trajectory) -> pd.DataFrame:
     """Return one-step predictions and predicted states, a row per sample."""
     model = getattr(estimator, "model_", None)
     states = estimator.estimate(run)
-    names = [f"{name}_predicted" for name in (model or run).output_names]
-    return make_signal_frame(
-        run.dt, (names, estimator.predict(run)), (make_default_names("x", states.shape[1]), states)
-    )
+    state_names = make_default_names("x", states.shape[1])
+    prediction_names = [f"{name}_predicted" for name in (model or run).output_names]
+    return make_signal_frame(run.dt, (prediction_names, estimator.predict(run)), (state_names, states))
 
 
 def monitor_log(estimator: Estimator, run: Trajectory) -> tuple[Mask, list[str]]:
@@ -65,10 +75,12 @@ def monitor_log(estimator: Estimator, run: Trajectory) -> tuple[Mask, list[str]]
         raise ValueError(f"Monitoring needs a state-space model, which {type(estimator).__name__} lacks.")
     report = estimator.detect_changes(run)
 
-    def locate(sample: int) -> str:
-        return f"sample {sample:,}" + (f" ({sample * run.dt:.6g} s)" if run.dt else "")
+    def format_sample(index: int) -> str:
+        time = f" ({index * run.dt:.6g} s)" if run.dt else ""
+        return f"sample {index:,}{time}"
 
     lines = [
-        f"Alarm at {locate(each.sample)}: the {each.cause} changed near {locate(each.onset)}." for each in report.alarms
+        f"Alarm at {format_sample(alarm.sample)}: the {alarm.cause} changed near {format_sample(alarm.onset)}."
+        for alarm in report.alarms
     ]
     return report.is_alarmed, lines or ["No alarm: the log agrees with the model."]

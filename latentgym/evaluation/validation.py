@@ -15,77 +15,107 @@ from latentgym.estimators.learned_kalman import LearnedKalman
 from latentgym.evaluation.holdout import ScoreTable, TailOutputs, compute_tail_outputs, predict_by_persistence
 from latentgym.identification import ResidualTests, run_residual_tests
 from latentgym.statespace.holdout import HoldoutSplit, compute_fit_percent, compute_known_mean
+from latentgym.statespace.model import InnovationModel
 
 MAX_HORIZON = 1000
-MAX_COASTED_STEPS = 200_000  # for an estimator without a model, forecasts start at evenly spaced rows only
+MAX_FORECAST_STEPS = 200_000  # beyond it, an estimator without a model forecasts only evenly spaced rows
 SIMULATION = "free run"
 
 
 @dataclass(frozen=True, eq=False)
 class ValidationScores:
-    table: ScoreTable  # a row per horizon: `fit`, `persistence_fit`, and the fit of each output
+    """The scores of one fitted estimator on new data.
+
+    Attributes:
+        table: A row per horizon and one for the free run, with `fit`, `persistence_fit` and the fit of each output.
+        residuals: The tests of the one-step errors.
+        scored: The scored rows of all runs, concatenated.
+        outputs: The one-step predictions and the free run on those rows.
+    """
+
+    table: ScoreTable
     residuals: ResidualTests
-    scored: Trajectory  # the scored rows of all runs
+    scored: Trajectory
     outputs: TailOutputs
 
 
 def predict_ahead(estimator: Estimator, run: Trajectory, horizon: int, stride: int = 1) -> Array:
-    """Return (T, m): row t is predicted from outputs up to t - `horizon` and inputs up to t. NaN where skipped."""
+    """Return (T, m): row t is predicted from outputs up to t - `horizon` and inputs up to t.
+
+    Without a model, each forecast steps a copy of the tracker, so only every `stride`-th row is predicted. The other
+    rows are NaN.
+    """
     if horizon == 1:
         return estimator.predict(run)
     if hasattr(estimator, "model_"):
         return estimator.model_.predict(run, horizon)
-    predictions, tracker, missing = np.full(run.y.shape, np.nan), estimator.online(), np.full(run.y.shape[1], np.nan)
+    predictions = np.full(run.y.shape, np.nan)
+    missing_output = np.full(run.y.shape[1], np.nan)
+    tracker = estimator.online()
     for t in range(len(run) - horizon):
         tracker.step(run.u[t], run.y[t])
         if (t + horizon) % stride == 0:
-            coasting = copy.deepcopy(tracker)
+            forecaster = copy.deepcopy(tracker)
             for u in run.u[t + 1 : t + horizon]:
-                coasting.step(u, missing)
-            predictions[t + horizon] = -np.asarray(coasting.observe(np.zeros_like(missing)))
+                forecaster.step(u, missing_output)
+            # The innovation of a zero measurement is minus the prediction.
+            predictions[t + horizon] = -np.asarray(forecaster.observe(np.zeros_like(missing_output)))
     return predictions
 
 
 def score_horizons(
     estimator: Estimator, data: Trajectory | list[Trajectory], horizons: Iterable[int]
 ) -> ValidationScores:
-    """Score every horizon on the same rows."""
+    """Return the scores of a fitted estimator at each horizon and in a free run, all on the same rows."""
     if not isinstance(estimator, Estimator):
         raise ValueError(f"estimator must be a fitted lg.Estimator, not {type(estimator).__name__}.")
-    horizons, runs = (
-        sorted({as_count(each, "horizons", maximum=MAX_HORIZON) for each in np.ravel(list(horizons))}),
-        as_runs(data),
-    )
-    if (model := getattr(estimator, "model_", None)) is not None:
-        model.check_sample_time(runs[0].dt)
-        runs = [
-            Trajectory(u, y, None, runs[0].dt, input_names=model.input_names, output_names=model.output_names)
-            for u, y in map(model.select_signals, runs)
-        ]
-    if estimator.is_adaptive and model is not None:  # its own predictions would learn from these data
-        estimator = LearnedKalman()
-        estimator.model_ = model
+    horizons = sorted({as_count(horizon, "horizons", maximum=MAX_HORIZON) for horizon in np.ravel(list(horizons))})
+    runs = as_runs(data)
+    model = getattr(estimator, "model_", None)
+    if model is not None:
+        runs = _select_model_channels(model, runs)
+        if estimator.is_adaptive:  # its own predictions would learn from these data
+            estimator = LearnedKalman()
+            estimator.model_ = model
+
     split = HoldoutSplit(runs, 1.0)
-    outputs, stride = compute_tail_outputs(split, estimator), sum(horizons) * len(split.tail) // MAX_COASTED_STEPS + 1
-    predictions: dict[int | str, Array] = {
-        horizon: split.stack_tail(partial(predict_ahead, estimator, horizon=horizon, stride=stride))
-        for horizon in horizons
-    }
-    baselines = {horizon: split.stack_tail(partial(predict_by_persistence, horizon=horizon)) for horizon in horizons}
-    y = np.where(np.isnan([*predictions.values(), *baselines.values(), split.tail.y]).any(axis=0), np.nan, split.tail.y)
-    if np.isnan(y).all():
-        raise ValueError(
-            f"No measured output lies {max(horizons, default=1)} samples into a run; use shorter horizons."
-        )
+    outputs = compute_tail_outputs(split, estimator)
+    table = _tabulate_fits(split, outputs, horizons)
+    residuals = run_residual_tests(split.tail.u, split.tail.y - outputs.predicted, 0)
+    return ValidationScores(table, residuals, split.tail, outputs)
+
+
+def _select_model_channels(model: InnovationModel, runs: list[Trajectory]) -> list[Trajectory]:
+    """Return `runs` with the model's channels in the model's order, after checking their sample time."""
+    dt = runs[0].dt
+    model.check_sample_time(dt)
+    return [
+        Trajectory(u, y, None, dt, input_names=model.input_names, output_names=model.output_names)
+        for u, y in map(model.select_signals, runs)
+    ]
+
+
+def _tabulate_fits(split: HoldoutSplit, outputs: TailOutputs, horizons: list[int]) -> pd.DataFrame:
+    """Return `ValidationScores.table`, on the rows that the estimator and the baseline predict at every horizon."""
+    stride = sum(horizons) * len(split.tail) // MAX_FORECAST_STEPS + 1
+    predictions: dict[int | str, Array] = {}
+    baselines: dict[int | str, Array] = {}
+    for horizon in horizons:
+        predict = partial(predict_ahead, outputs.estimator, horizon=horizon, stride=stride)
+        predictions[horizon] = split.stack_tail(predict)
+        baselines[horizon] = split.stack_tail(partial(predict_by_persistence, horizon=horizon))
+    is_missing = np.isnan([*predictions.values(), *baselines.values(), split.tail.y]).any(axis=0)
+    if is_missing.all():
+        max_horizon = max(horizons, default=1)
+        raise ValueError(f"No measured output lies {max_horizon} samples into a run; use shorter horizons.")
+    y = np.where(is_missing, np.nan, split.tail.y)
     if outputs.simulated is not None:
         predictions[SIMULATION] = outputs.simulated
+
     rows = {}
     for label, predicted in predictions.items():
         fits = compute_fit_percent(y, predicted)
-        baseline = compute_known_mean(compute_fit_percent(y, baselines[label])) if isinstance(label, int) else np.nan
-        rows[label] = [compute_known_mean(fits), baseline, *fits]
+        baseline_fit = compute_known_mean(compute_fit_percent(y, baselines[label])) if label in baselines else np.nan
+        rows[label] = [compute_known_mean(fits), baseline_fit, *fits]
     columns = ["fit", "persistence_fit", *(f"fit of {name}" for name in split.tail.output_names)]
-    table = pd.DataFrame.from_dict(rows, orient="index", columns=columns).rename_axis("horizon")
-    return ValidationScores(
-        table, run_residual_tests(split.tail.u, split.tail.y - outputs.predicted, 0), split.tail, outputs
-    )
+    return pd.DataFrame.from_dict(rows, orient="index", columns=columns).rename_axis("horizon")

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory
 from latentgym.envs.random_system import make_random_env
 from latentgym.estimators.kalman import Kalman
@@ -10,7 +11,7 @@ from latentgym.estimators.learned_kalman import LearnedKalman
 from latentgym.estimators.sequence.estimator import TransformerEstimator
 from latentgym.evaluation.holdout import predict_by_persistence
 from latentgym.paper.protocol import Protocol, Result
-from latentgym.reporting.plots import make_grid
+from latentgym.reporting.layout import make_grid
 from latentgym.rollout.collector import collect, collect_episodes
 
 CONTEXT = 48
@@ -21,20 +22,24 @@ ITERATIONS = 3000
 
 
 def run_in_context_experiment(protocol: Protocol) -> Result:
-    """Each system has two states, one input, one output and spectral radius 0.9."""
-    env, rows = make_random_env(2, 1, 1, 0.9, resample_system=True), []
+    """Compare predictors on unseen systems with two states, one input, one output and spectral radius 0.9."""
+    env = make_random_env(2, 1, 1, 0.9, resample_system=True)
+    run_steps = CONTEXT + SCORED_STEPS
+    rows = []
     for seed in range(protocol.seeds or 1):
-        runs = collect_episodes(env, TRAINING_SYSTEMS, seed, max_steps=CONTEXT + SCORED_STEPS)
-        transformer = TransformerEstimator(32, 1, CONTEXT, ITERATIONS, learning_rate=0.005, seed=seed).fit(runs)
+        training_runs = collect_episodes(env, TRAINING_SYSTEMS, seed, max_steps=run_steps)
+        transformer = TransformerEstimator(32, 1, CONTEXT, ITERATIONS, learning_rate=0.005, seed=seed)
+        transformer.fit(training_runs)
         for index in range(TEST_SYSTEMS):
-            run = collect(env, CONTEXT + SCORED_STEPS, seed=(seed + 1) * TEST_SYSTEMS + index)
+            run = collect(env, run_steps, seed=(seed + 1) * TEST_SYSTEMS + index)
             predictions = {
                 "transformer": transformer.predict(run),
                 "LearnedKalman on the context": LearnedKalman().fit(run[:CONTEXT]).predict(run),
                 "repeat the last sample": predict_by_persistence(run),
             }
-            oracle = _compute_error(run, Kalman(env.system).predict(run))
-            rows.append({label: _compute_error(run, each) / oracle for label, each in predictions.items()})
+            oracle_error = _compute_error(run, Kalman(env.system).predict(run))
+            rows.append({label: _compute_error(run, y_hat) / oracle_error for label, y_hat in predictions.items()})
+
     ratios = pd.DataFrame(rows)
     figure, axes = make_grid(1, 1, width=7, height=2.8)
     axes[0, 0].boxplot(ratios, orientation="horizontal", tick_labels=ratios.columns)
@@ -43,5 +48,6 @@ def run_in_context_experiment(protocol: Protocol) -> Result:
     return Result("Error over the oracle's on unseen systems", table.rename_axis("predictor").reset_index(), figure)
 
 
-def _compute_error(run: Trajectory, predictions: np.ndarray) -> float:
+def _compute_error(run: Trajectory, predictions: Array) -> float:
+    """Return the mean squared error of `predictions` (T, m) after the context."""
     return float(np.mean((run.y - predictions)[CONTEXT:] ** 2))

@@ -6,14 +6,17 @@ from latentgym.estimators.sequence.estimator import GRUEstimator, TransformerEst
 from latentgym.estimators.two_layer.estimator import UntrainedAR
 from latentgym.evaluation.accuracy import Accuracy
 from latentgym.paper.protocol import HISTORY, HORIZON, Protocol, Result, make_paper_env
-from latentgym.reporting.plots import add_legend, make_grid
+from latentgym.reporting.layout import add_legend, make_grid
 
 WIDTH = 16
 SCORES = ["excess_error", "state_error", "reverse_r2"]
 
 
 def run_sequence_experiment(protocol: Protocol) -> Result:
-    """Training is under feedback, since float32 cannot hold the open-loop outputs of ac6."""
+    """Probe the hidden layers of a GRU and a transformer for the Kalman state.
+
+    Training is under feedback, because the open-loop outputs of ac6 exceed the precision of float32.
+    """
     estimators: dict[str, Any] = {
         "gru": GRUEstimator(WIDTH),
         "transformer": TransformerEstimator(WIDTH),
@@ -23,7 +26,7 @@ def run_sequence_experiment(protocol: Protocol) -> Result:
         "raw history": "raw-history",
     }
     envs = {name: make_paper_env(name) for name in ("random", "umv", "ac6")}
-    runs = protocol.sweep(envs, estimators, Accuracy(), seeds=3, feedback=True)
+    runs = protocol.run_sweep(envs, estimators, Accuracy(), seeds=3, feedback=True)
     figure, axes = make_grid(1, len(envs), width=3.8, height=3.4)
     for ax, (name, rows) in zip(axes[0], runs.groupby("env", sort=False), strict=True):
         for label, points in rows.groupby("estimator", sort=False):

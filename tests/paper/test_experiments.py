@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from latentgym.paper import beyond, published, theory
+from latentgym.paper import beyond, landscape, published, theory
 from latentgym.paper.protocol import Protocol, fit_log_slope
 
 QUICK = Protocol(seeds=2)
@@ -13,7 +13,7 @@ def test_the_optimal_loss_never_rises_with_the_width():
     assert loss[3] == pytest.approx(0.511, abs=0.015)
 
 
-def test_state_recovery_and_its_floor():
+def test_state_recovery_and_its_baseline():
     table = published.run_recovery_experiment(Protocol(seeds=3)).table.set_index(["model", "env"]).loc["H=5"]
     assert (table["latentgym, paper"] > [0.999, 0.99, 0.975]).all()
     assert (table["latentgym, held-out"] > table["untrained, held-out"]).all()
@@ -31,7 +31,7 @@ def test_proposition_1():
 
 
 def test_proposition_2():
-    _, gap, saddles, gradient, curvature, at_optimum = theory.run_landscape_experiment(QUICK).table["value"]
+    _, gap, saddles, gradient, curvature, at_optimum = landscape.run_landscape_experiment(QUICK).table["value"]
     assert (gap, gradient, at_optimum) == pytest.approx((0, 0, 0), abs=1e-8)
     assert saddles == 21
     assert curvature < -1e-3
@@ -45,7 +45,7 @@ def test_the_hessian_is_that_of_the_loss():
         return np.sum((z @ (weights[8:].reshape(3, 2) @ weights[:8].reshape(2, 4)).T - future) ** 2)
 
     G1, G2 = point[:8].reshape(2, 4), point[8:].reshape(3, 2)
-    hessian = theory._compute_hessian(G1, G2, z.T @ z, 2 * (G2 @ G1 @ z.T - future.T) @ z)
+    hessian = landscape._compute_hessian(G1, G2, z.T @ z, 2 * (G2 @ G1 @ z.T - future.T) @ z)
     measured = (loss(point + 1e-4 * direction) - 2 * loss(point) + loss(point - 1e-4 * direction)) / 1e-8
     assert direction @ hessian @ direction == pytest.approx(measured, rel=1e-5)
 

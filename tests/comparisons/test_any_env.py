@@ -53,7 +53,7 @@ def test_the_state_error_does_not_depend_on_the_basis(system):
     assert (first.state_error, first.reverse_r2) == pytest.approx((second.state_error, second.reverse_r2), rel=1e-5)
 
 
-def test_the_floors_cannot_win():
+def test_the_baselines_score_worse_than_a_learned_filter():
     table = lg.compare("random", "learned-kalman", 5000, 1).table
     assert table.loc["untrained", "state_error"] > 100 * table.loc["learned-kalman", "state_error"]
     assert table.loc["raw-history", "reverse_r2"] < 0.3 < 0.99 < table.loc["learned-kalman", "reverse_r2"]
