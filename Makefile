@@ -17,7 +17,8 @@ lint: $(VENV)/.ready
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.ready
-	$(BIN)/zensical build --clean --strict
+	$(BIN)/zensical build --clean --strict 2>$(VENV)/docs.log || { cat $(VENV)/docs.log; exit 1; }
+	! grep griffe: $(VENV)/docs.log  # --strict does not count a faulty docstring
 
 # DATA is an optional directory of measured data; see benchmarks/measured.py.
 bench: $(VENV)/.ready

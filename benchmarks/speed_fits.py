@@ -61,6 +61,6 @@ def time_adam():
 
     yield (
         "Adam, 10 epochs",
-        lambda: lg.TwoLayerAR(10, 5, 4, "adam", intercept=False, epochs=epochs).fit(data),
+        lambda: lg.TwoLayerAR(10, 5, 4, solver="adam", intercept=False, epochs=epochs).fit(data),
         {"DataLoader loop": train_plainly},
     )

@@ -42,6 +42,6 @@ def forget_registered_estimators():
 
 @pytest.fixture(autouse=True)
 def skip_what_needs_torch(monkeypatch):
-    """An install without torch skips the tests that reach for it, or for ControlGym, which imports it."""
+    """An install without torch skips the tests that reach for it, or for ControlGym's code, which imports it."""
     if not find_spec("torch"):
         monkeypatch.setattr(runtime, "importlib", SimpleNamespace(import_module=pytest.importorskip))

@@ -120,7 +120,7 @@ def test_ho_kalman_takes_its_choices():
 )
 def test_each_setting_of_adam_changes_the_weights(setting, train):
     first, same, other = (
-        lg.TwoLayerAR(3, 2, 2, "adam", epochs=3, **each).fit(train[:400]).G1 for each in ({}, {}, setting)
+        lg.TwoLayerAR(3, 2, 2, solver="adam", epochs=3, **each).fit(train[:400]).G1 for each in ({}, {}, setting)
     )
     assert np.array_equal(first, same) and not np.allclose(first, other, rtol=1e-5, atol=0)
 

@@ -11,10 +11,13 @@ from typing import Any, cast
 
 lazy import numba
 lazy import numba.core.event
+lazy import numba.extending
 lazy from threadpoolctl import OpenBLASController, ThreadpoolController
 
 # ControlGym pins a NumPy that has no build for this Python, yet runs on the newest.
 _INSTALL_ARGUMENTS = {"controlgym": "--no-deps controlgym==1.0.0"}
+# Reordering sums lets loops vectorise; the other fast-math flags would break NaN checks.
+_ARITHMETIC: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
 
 
 def import_optional(module: str, extra: str) -> ModuleType:
@@ -56,17 +59,21 @@ def _announce_compilation() -> None:
 def compile_kernel[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Compile with numba on first use, with a disk cache where a directory is writable."""
     _announce_compilation()
-    # Reordering sums lets loops vectorise; the other fast-math flags would break NaN checks.
-    options: dict[str, Any] = {
-        "fastmath": {"reassoc", "contract"},
-        "error_model": "numpy",
-        "nogil": True,
-        "no_cfunc_wrapper": True,
-    }
+    options = _ARITHMETIC | {"nogil": True, "no_cfunc_wrapper": True}
     try:
         return cast(Callable[P, T], numba.njit(cache=True, **options)(function))
     except RuntimeError:
         return cast(Callable[P, T], numba.njit(**options)(function))
+
+
+def compile_step[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """Make `function` callable from a `compile_kernel` function, into which it is inlined.
+
+    A call between separate kernels updates the reference count of each array, which costs more than a small step.
+    The kernel's disk cache notices only changes to its own file, so a step belongs in that file.
+    """
+    register = numba.extending.register_jitable(forceinline=True, **_ARITHMETIC)
+    return cast(Callable[P, T], register(function))
 
 
 class _BlasThreadLimit:

@@ -100,7 +100,9 @@ class LinearEnv(gym.Env[Array, Any]):
         if not np.array_equal(system.noise_cov, self._system.noise_cov):
             self._replace_noise_map(system.compute_noise_map())
         self._system = system
+        has_custom_cost = self.has_custom_cost
         self.cost = self._cost_argument  # the default cost and the transition matrix depend on the system
+        self.has_custom_cost = has_custom_cost
 
     @property
     def cost(self) -> Cost:

@@ -28,7 +28,9 @@ def run_in_context_experiment(protocol: Protocol) -> Result:
     rows = []
     for seed in range(protocol.seeds or 1):
         training_runs = collect_episodes(env, TRAINING_SYSTEMS, seed, max_steps=run_steps)
-        transformer = TransformerEstimator(32, 1, CONTEXT, ITERATIONS, learning_rate=0.005, seed=seed)
+        transformer = TransformerEstimator(
+            32, 1, context=CONTEXT, iterations=ITERATIONS, learning_rate=0.005, seed=seed
+        )
         transformer.fit(training_runs)
         for index in range(TEST_SYSTEMS):
             run = collect(env, run_steps, seed=(seed + 1) * TEST_SYSTEMS + index)

@@ -69,7 +69,7 @@ class Protocol:
         self, hidden: int | None, *, history: int | None = HISTORY, horizon: int | None = HORIZON, **settings: Any
     ) -> TwoLayerAR:
         """Return the paper's network with `hidden` units. A size that is None is chosen from the data."""
-        return TwoLayerAR(history, horizon, hidden, self.solver, intercept=False, **settings)
+        return TwoLayerAR(history, horizon, hidden, solver=self.solver, intercept=False, **settings)
 
     def run_sweep(
         self, envs: Any, estimators: Any, measure: Any, *, seeds: int, steps: Any = STEPS, **rollout: Any

@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentgym.core.kernel_steps import compile_step
 from latentgym.core.recursion import iterate_chunks, propagate_state
-from latentgym.core.runtime import compile_kernel
+from latentgym.core.runtime import compile_kernel, compile_step
 from latentgym.core.validation import Array, Indices, Mask
 from latentgym.statespace.square_root_filter import ExcessCovariance, GainPlanner, Gains
 

@@ -18,8 +18,7 @@ Reference: Kailath, Sayed and Hassibi, *Linear Estimation* (2000), chapter 12.
 
 import numpy as np
 
-from latentgym.core.kernel_steps import compile_step
-from latentgym.core.runtime import compile_kernel
+from latentgym.core.runtime import compile_kernel, compile_step
 from latentgym.core.validation import Array, Indices, Mask
 
 LOG_DET_TOLERANCE = 1e-9  # the gains count as steady once log det S changes by less than this for n steps

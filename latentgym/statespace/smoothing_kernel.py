@@ -13,8 +13,7 @@ A quantity whose covariance with the adjoint's variable is c gains c'r in its me
 
 import numpy as np
 
-from latentgym.core.kernel_steps import compile_step
-from latentgym.core.runtime import compile_kernel
+from latentgym.core.runtime import compile_kernel, compile_step
 from latentgym.core.validation import Array, Indices, Mask
 
 STEADY_TOLERANCE = 1e-12  # of the adjoint's covariance, whose recursion is skipped once it is steady

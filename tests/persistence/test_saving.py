@@ -71,7 +71,7 @@ def test_the_schema_lists_every_field():
 
 
 def test_loading_an_adam_fit_needs_no_torch(train, tmp_path):
-    lg.TwoLayerAR(3, 2, 2, "adam", epochs=1).fit(train).save(tmp_path / "model.npz")
+    lg.TwoLayerAR(3, 2, 2, solver="adam", epochs=1).fit(train).save(tmp_path / "model.npz")
     script = "import sys, latentgym as lg; lg.load(sys.argv[1]).online(); assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "model.npz"]).returncode == 0
 
