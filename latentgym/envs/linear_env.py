@@ -60,6 +60,7 @@ class LinearEnv(gym.Env[Array, Any]):
         (array([3.]), -17.0)
     """
 
+    has_custom_cost: bool
     metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
 
     def __init__(
