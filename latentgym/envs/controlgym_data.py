@@ -88,7 +88,7 @@ def _find_plant_files() -> dict[str, Path]:
 
 
 def _compute_cost(name: str, C1: Array, D12: Array) -> Cost:
-    """Return the squared norm of the performance output C1 x + D12 u, as a stage cost."""
+    """Return the squared norm of the performance output C1 x + D12 u as a stage cost; some plants replace its R."""
     input_weight = D12.T @ D12
     if name in ISOTROPIC_INPUT_WEIGHT_PLANTS:
         input_weight = np.linalg.eigvalsh(input_weight).max() * np.eye(len(input_weight))

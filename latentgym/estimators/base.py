@@ -29,7 +29,7 @@ def accept_runs[**P](method: Callable[P, Array]) -> Callable[P, Array]:
     def apply_to_runs(self: Any, data: Any) -> Any:
         if isinstance(data, list | tuple):
             return [untyped_method(self, run) for run in as_runs(data)]
-        return untyped_method(self, data)
+        return untyped_method(self, as_runs(data)[0])
 
     return cast(Callable[P, Array], apply_to_runs)
 

@@ -4,7 +4,9 @@ Neither library suffices alone. `joblib.hash` identifies a function or class by 
 `cloudpickle.dumps` includes the code, but its output differs between processes, so a sweep could not resume.
 """
 
+import dis
 import functools
+import importlib.util
 import io
 import site
 import sys
@@ -82,8 +84,9 @@ class _CodeHasher(NumpyHasher):  # type: ignore[misc]
             return self._reduce_definition(value)
         if isinstance(value, ModuleType):
             self.module_names.add(value.__name__)
-            return str, (value.__name__,)
+            return str, (value.__name__,), _get_user_constants(value)
         if isinstance(value, CodeType):  # without its location: a notebook cell has a new file name in every kernel
+            self.module_names |= _list_user_imports(value)
             return self.dispatch_table[CodeType](value.replace(co_filename="", co_firstlineno=1, co_linetable=b""))
         if isinstance(value, frozenset):  # joblib sorts only a set
             return str, (set(value),)
@@ -126,9 +129,26 @@ def _is_user_member(name: str, member: object) -> bool:
     return callable(member) or not name.startswith("__")
 
 
+def _get_user_constants(module: ModuleType) -> dict[str, Any]:
+    """Return the plain values in a user's module, which may have been assigned since it was imported."""
+    if _is_installed(module.__name__):
+        return {}
+    return {name: each for name, each in vars(module).items() if name[0] != "_" and isinstance(each, int | float | str)}
+
+
+def _list_user_imports(code: CodeType) -> set[str]:
+    """Return the user's modules that a function imports in its own body."""
+    names = {each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"}
+    return {name for name in names if name and not _is_installed(name)}
+
+
 def _get_module_file(module_name: str) -> str:
-    """Return the path of an imported module's file, or "" if it has none."""
-    return getattr(sys.modules.get(module_name), "__file__", None) or ""
+    """Return the path of a module's file, or "" if it has none."""
+    if module_name in sys.modules:
+        return getattr(sys.modules[module_name], "__file__", None) or ""
+    with suppress(ImportError):
+        return getattr(importlib.util.find_spec(module_name), "origin", None) or ""
+    return ""
 
 
 def _is_installed(module_name: str) -> bool:

@@ -11,7 +11,7 @@ from latentgym.core.validation import Array
 from latentgym.data.trajectory import Trajectory
 from latentgym.envs.linear_env import LinearEnv
 from latentgym.envs.random_system import make_random_env
-from latentgym.estimators.base import Estimator
+from latentgym.estimators.base import Estimator, get_parameters
 from latentgym.loading import load
 from latentgym.rollout.collector import collect
 from latentgym.statespace.model import InnovationModel
@@ -44,6 +44,10 @@ def check_estimator(estimator: Estimator) -> None:
         >>> lg.check_estimator(lg.HoKalman())
     """
     _require(isinstance(estimator, Estimator), "it must be an instance of an lg.Estimator subclass")
+    for name, parameter in get_parameters(type(estimator)).items():
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        _require(not is_variadic, f"the constructor must name each of its arguments, and not collect them in {name!r}")
+        _require(hasattr(estimator, name), f"the constructor must store its argument {name!r} under that name")
     train, other_train, test = _collect_runs(estimator)
     estimator = copy.deepcopy(estimator)
     _check_fit(estimator, train)

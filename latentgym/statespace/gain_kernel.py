@@ -299,7 +299,7 @@ def _eliminate_column(work: Array, top: int, stop: int, column: int, threshold: 
 def _rotate_hyperbolically(work: Array, positive_row: int, negative_row: int, column: int) -> None:
     """Zero `column` in `negative_row`, and preserve a'a - b'b for the positive row a and the negative row b."""
     ratio = work[negative_row, column] / work[positive_row, column]
-    scale = 1 / np.sqrt(max(1 - ratio * ratio, 1e-16))
+    scale = 1 / np.sqrt(max(1 - ratio * ratio, 1e-16))  # rounding can take the ratio of a singular pair past 1
     for j in range(work.shape[1]):
         positive = work[positive_row, j]
         negative = work[negative_row, j]

@@ -97,3 +97,12 @@ def test_a_plugin_may_annotate_with_types_that_it_never_imports():
 
     lg.register_estimator("annotated", Annotated)
     assert repr(lg.make_estimator("annotated", rate=0.1)) == "Annotated(rate=0.1)"
+
+
+def test_a_constructor_must_name_its_arguments():
+    class Collects(LastOutput):
+        def __init__(self, **options):
+            self.options = options
+
+    with pytest.raises(lg.ContractError, match="must name each of its arguments"):
+        lg.check_estimator(Collects(lag=3))

@@ -3,6 +3,7 @@ import importlib
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -184,3 +185,21 @@ def test_a_failure_is_not_stored(tmp_path):
     failed_rows = [*ROWS, {"error": "out of memory"}]
     assert load_or_compute(tmp_path, lambda: failed_rows) == failed_rows
     assert load_or_compute(tmp_path, lambda: ROWS) == ROWS
+
+
+def test_the_key_follows_a_module_that_a_function_imports_and_its_assigned_values(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def get_order():
+        import plugin_settings
+
+        return plugin_settings.ORDER
+
+    keys = []
+    for order in (1, 40):
+        (tmp_path / "plugin_settings.py").write_text(f"ORDER = {order}\n")
+        keys.append(compute_cache_key(get_order))
+    module = types.ModuleType("user_module")
+    for module.ORDER in (1, 4):
+        keys.append(compute_cache_key(module))
+    assert len(set(keys)) == 4
