@@ -14,11 +14,13 @@ from latentgym.identification.diagnostics import HORIZONS, CandidateSummary, Fit
 from latentgym.identification.hidden_dynamics import fit_encoder_dynamics, fit_hidden_dynamics
 from latentgym.identification.likelihood.bounds import stabilize_filter
 from latentgym.identification.likelihood.information import exceeds_parameter_limit, invert_information
+from latentgym.identification.likelihood.levenberg_marquardt import LinearBounds, Problem, Status, minimize_cost
 from latentgym.identification.likelihood.moment_objective import MomentObjective, count_required_lags
 from latentgym.identification.likelihood.objective import Evaluation
-from latentgym.identification.likelihood.optimizer import MAX_PARAMETERS, FitResult, Status, minimize_prediction_error
+from latentgym.identification.likelihood.optimizer import MAX_PARAMETERS, FitResult, minimize_prediction_error
 from latentgym.identification.likelihood.realization import Realization
 from latentgym.identification.likelihood.sample_objective import make_sample_objective
+from latentgym.identification.likelihood.work_limit import WorkLimit
 from latentgym.identification.options import (
     BOX_JENKINS,
     METHODS,
@@ -58,6 +60,7 @@ __all__ = [
     "HORIZONS",
     "Identification",
     "LaggedMoments",
+    "LinearBounds",
     "MAX_PARAMETERS",
     "MAX_REGRESSORS",
     "METHODS",
@@ -67,10 +70,12 @@ __all__ = [
     "MomentObjective",
     "PairOption",
     "PreparedData",
+    "Problem",
     "Realization",
     "ResidualTests",
     "STATE_SPACE",
     "Status",
+    "WorkLimit",
     "compute_diagnostics",
     "compute_encoder",
     "compute_lagged_moments",
@@ -97,6 +102,7 @@ __all__ = [
     "make_sample_objective",
     "make_search_objective",
     "make_subspace_builder",
+    "minimize_cost",
     "minimize_prediction_error",
     "prepare_data",
     "run_residual_tests",

@@ -11,7 +11,7 @@ from latentgym.core.linalg import compute_spectral_radius
 from latentgym.core.validation import Array, Indices
 from latentgym.identification.data.dataset import Dataset
 from latentgym.identification.likelihood.information import ParameterErrors
-from latentgym.identification.likelihood.optimizer import Status
+from latentgym.identification.likelihood.levenberg_marquardt import Status
 from latentgym.identification.likelihood.realization import Realization
 from latentgym.identification.likelihood.stability import Version
 from latentgym.identification.options import Constraints

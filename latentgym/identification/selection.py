@@ -33,8 +33,9 @@ from latentgym.identification.data.history import select_history
 from latentgym.identification.data.imputation import needs_imputation
 from latentgym.identification.diagnostics import HORIZONS, CandidateSummary
 from latentgym.identification.fit import Fit, Method, WeightedFit
+from latentgym.identification.likelihood.levenberg_marquardt import Status
 from latentgym.identification.likelihood.moment_objective import count_required_lags
-from latentgym.identification.likelihood.optimizer import MAX_PARAMETERS, Status
+from latentgym.identification.likelihood.optimizer import MAX_PARAMETERS
 from latentgym.identification.likelihood.realization import MAX_EXACT_DEVIATION, Realization
 from latentgym.identification.options import BOX_JENKINS, Constraints
 from latentgym.identification.pairs import fit_with_signs

@@ -13,7 +13,7 @@ from latentgym.core.validation import Array, Indices
 from latentgym.identification.data.dataset import Dataset
 from latentgym.identification.fit import Fit, OrderEvidence
 from latentgym.identification.likelihood.information import ParameterErrors
-from latentgym.identification.likelihood.optimizer import Status
+from latentgym.identification.likelihood.levenberg_marquardt import Status
 from latentgym.identification.likelihood.realization import Realization, anchor_to_origin
 from latentgym.identification.likelihood.sample_objective import make_sample_objective
 from latentgym.statespace.delays import Taps

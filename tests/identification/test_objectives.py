@@ -9,8 +9,9 @@ from latentgym.identification.data.moments import compute_lagged_moments
 from latentgym.identification.data.preprocessing import preprocess_data
 from latentgym.identification.data.structure import select_structure
 from latentgym.identification.likelihood.directions import make_directions
+from latentgym.identification.likelihood.levenberg_marquardt import Status
 from latentgym.identification.likelihood.moment_objective import MomentObjective
-from latentgym.identification.likelihood.optimizer import Status, minimize_prediction_error
+from latentgym.identification.likelihood.optimizer import minimize_prediction_error
 from latentgym.identification.likelihood.realization import Realization, assemble_realization, normalize_basis
 from latentgym.identification.likelihood.sample_objective import SampleObjective
 from latentgym.identification.likelihood.work_limit import WorkLimit

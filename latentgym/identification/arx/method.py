@@ -12,7 +12,8 @@ from latentgym.identification.data.dataset import Dataset
 from latentgym.identification.fit import Fit, OrderEvidence, convert_version
 from latentgym.identification.likelihood.harmonics import remove_harmonics
 from latentgym.identification.likelihood.information import invert_information
-from latentgym.identification.likelihood.optimizer import FitResult, Status
+from latentgym.identification.likelihood.levenberg_marquardt import Status
+from latentgym.identification.likelihood.optimizer import FitResult
 from latentgym.identification.likelihood.sample_objective import make_sample_objective
 from latentgym.identification.likelihood.stability import Version, settle_stability
 from latentgym.identification.likelihood.work_limit import WorkLimit

@@ -26,7 +26,8 @@ from latentgym.identification.box_jenkins.structure_search import search_paths
 from latentgym.identification.data.dataset import Dataset
 from latentgym.identification.data.delays import count_max_delay
 from latentgym.identification.fit import Fit, OrderEvidence, WeightedFit
-from latentgym.identification.likelihood.optimizer import Status, minimize_prediction_error
+from latentgym.identification.likelihood.levenberg_marquardt import Status
+from latentgym.identification.likelihood.optimizer import minimize_prediction_error
 from latentgym.identification.likelihood.realization import Realization
 from latentgym.identification.likelihood.sample_objective import make_sample_objective
 from latentgym.identification.likelihood.work_limit import WorkLimit

@@ -1,7 +1,6 @@
 """Bounds on the poles of the plant and of the predictor: the projection onto them, and their linearisation."""
 
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from latentgym.core.linalg import invert_triangular, is_within_radius
 from latentgym.core.riccati import solve_riccati
 from latentgym.core.validation import Array
 from latentgym.identification.likelihood.directions import Directions
+from latentgym.identification.likelihood.levenberg_marquardt import LinearBounds
 from latentgym.identification.likelihood.realization import Realization, compute_whitened_predictor
 
 # The filter must forget its start within the record: its poles stay this many times 1 / N inside the unit circle.
@@ -18,13 +18,6 @@ MIN_DISTURBANCE_DECAY = 0.01
 MAX_STABLE_RADIUS = 1 - 1e-9  # this is stable in floating point
 MAX_MODE_CONDITION = 1e12
 NEAR_BOUND = 0.9  # poles within this radius cannot reach a bound in one step
-
-
-class LinearBounds(NamedTuple):
-    """normals @ step <= slacks."""
-
-    normals: Array
-    slacks: Array
 
 
 def _get_filter_radius(sample_count: int) -> float:

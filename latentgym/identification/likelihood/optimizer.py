@@ -1,45 +1,31 @@
-"""Levenberg-Marquardt on the prediction error."""
+"""Minimises the prediction error of a linear model, and keeps its filter stable."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, override
 
 import numpy as np
-from scipy.linalg import lapack
-lazy from scipy.optimize import nnls
 
-from latentgym.core.linalg import compute_cholesky, replace_zero_scales, solve_upper
 from latentgym.core.validation import Array
-from latentgym.identification.likelihood.bounds import LinearBounds, linearize_bounds, project_stable, stabilize_filter
+from latentgym.identification.likelihood.bounds import linearize_bounds, project_stable, stabilize_filter
 from latentgym.identification.likelihood.directions import Directions, make_directions
+from latentgym.identification.likelihood.levenberg_marquardt import (
+    FIRST_DAMPING,
+    MAX_ITERATIONS,
+    LinearBounds,
+    Problem,
+    Status,
+    minimize_cost,
+    solve_step,
+)
 from latentgym.identification.likelihood.objective import Evaluation, Linearization, Objective
 from latentgym.identification.likelihood.realization import Realization
 from latentgym.identification.likelihood.work_limit import WorkLimit
 
-MAX_ITERATIONS = 40
 ITERATION_OVERHEAD = 3e6  # multiplications that the interpreter's share of one iteration is worth
 MAX_STABILIZING_STEPS = 3
 NEGLIGIBLE_COST = 4.0  # two standard errors in one direction
-MAX_SLOW_STEPS = 3
-MAX_DAMPING = 1e12
-MIN_DAMPING = 1e-7  # relative to the information of one well-determined direction
-FIRST_DAMPING = 1e-4  # after a rejected step
 MAX_PARAMETERS = 3000  # past this, one factorisation of the information matrix takes seconds
-MAX_DECREASE_RATIO = 3.0  # the cost is assumed to fall by at most this many times what the quadratic model predicts
-BASE_TOLERANCE = 0.1  # of the cost; with the next, a hundredth of the excess that estimation error causes anyway
-TOLERANCE_PER_PARAMETER = 0.01
-
-
-class Status(StrEnum):
-    """Why the optimiser stopped."""
-
-    CONVERGED = "converged"  # the predicted further decrease is within the tolerance
-    STALLED = "stalled in a flat valley"
-    ITERATION_LIMIT = "stopped at its iteration limit"
-    WORK_LIMIT = "stopped at its work limit"
-    ABANDONED = "abandoned, as another candidate is better"
-    NOT_RUN = "off"
 
 
 class FitResult(NamedTuple):
@@ -66,60 +52,32 @@ class FitResult(NamedTuple):
         return self.evaluation.cost
 
 
-class _Step(NamedTuple):
-    """An accepted step."""
-
-    evaluation: Evaluation
-    predicted_decrease: float
-    reachable_decrease: float  # what the quadratic model predicts without damping
-
-
 @dataclass
-class _StepSearch:
-    """Finds a step that lowers the cost. The last two attributes carry over from one iteration to the next.
-
-    Attributes:
-        objective, target_cost, stable, constrain: see `minimize_prediction_error`.
-        damping: relative to the information of one well-determined direction.
-        is_near_bound: whether a trial has crossed a bound on the poles. Only then are the bounds linearised.
-    """
+class _PredictionErrorProblem(Problem[Evaluation, Linearization]):
+    """See `minimize_prediction_error` for the attributes."""
 
     objective: Objective
-    target_cost: float
     stable: bool
     constrain: Callable[[Realization], Realization] | None
-    damping: float = MIN_DAMPING
-    is_near_bound: bool = False
+    work_limit: WorkLimit | None
 
-    def find_step(self, cost: float, linearization: Linearization, tolerance: float) -> _Step | Status:
-        """Raise the damping until a step lowers `cost`. Return that step, or the reason to stop."""
-        objective = self.objective
-        directions = linearization.directions
-        bounds = linearize_bounds(directions, objective.count, self.stable) if self.is_near_bound else None
-        step, reachable = _solve_step(objective, linearization, MIN_DAMPING, bounds)
-        if reachable < tolerance:
-            return Status.CONVERGED
-        if cost - MAX_DECREASE_RATIO * reachable > self.target_cost:
-            return Status.ABANDONED
-        predicted = reachable
-        while True:
-            if self.damping > MIN_DAMPING:
-                step, predicted = _solve_step(objective, linearization, self.damping, bounds)
-            trial = objective.try_evaluate(self._take_step, directions, step)
-            if trial is not None and trial.cost < cost:
-                return _Step(trial, predicted, reachable)
-            if self.is_near_bound and bounds is None:  # this trial was the first to cross a bound
-                return self.find_step(cost, linearization, tolerance)
-            if not predicted > tolerance / 2 or self.damping > MAX_DAMPING:  # `predicted` may be NaN
-                return Status.STALLED
-            self.damping = max(10 * self.damping, FIRST_DAMPING)
+    def __post_init__(self) -> None:
+        self.count = self.objective.count
 
-    def adapt_damping(self, decrease_ratio: float) -> None:
-        """Adapt the damping to the ratio of the last step's actual to its predicted decrease."""
-        if decrease_ratio > 0.7:
-            self.damping = max(0.1 * self.damping, MIN_DAMPING)
-        elif decrease_ratio < 0.3:
-            self.damping *= 3
+    @override
+    def linearize(self, point: Evaluation) -> Linearization | Status:
+        if not _take_step_work(self.objective, point.model, self.work_limit):
+            return Status.WORK_LIMIT
+        directions = make_directions(point.model, point.sample, self.objective.has_free_covariance)
+        return self.objective.linearize(directions) if directions.groups else Status.CONVERGED
+
+    @override
+    def try_step(self, quadratic: Linearization, step: Array) -> Evaluation | None:
+        return self.objective.try_evaluate(self._take_step, quadratic.directions, step)
+
+    @override
+    def linearize_bounds(self, quadratic: Linearization) -> LinearBounds:
+        return linearize_bounds(quadratic.directions, self.count, self.stable)
 
     def _take_step(self, directions: Directions, step: Array) -> Realization:
         count = self.objective.count
@@ -151,35 +109,8 @@ def minimize_prediction_error(
         constrain: projects each trial model further.
         work_limit: is charged for each iteration, and ends the search.
     """
-    search = _StepSearch(objective, target_cost, stable, constrain)
-    current = start
-    linearization = None
-    slow_step_count = 0
-    for iteration in range(max_iterations):
-        if not _take_step_work(objective, current.model, work_limit):
-            return FitResult(current, Status.WORK_LIMIT, linearization)
-        directions = make_directions(current.model, current.sample, objective.has_free_covariance)
-        if not directions.groups:
-            return FitResult(current, Status.CONVERGED)
-        with np.errstate(over="ignore", invalid="ignore"):  # no step follows from that, so the fit stalls
-            linearization = objective.linearize(directions)
-        tolerance = BASE_TOLERANCE + TOLERANCE_PER_PARAMETER * directions.size
-        step = search.find_step(current.cost, linearization, tolerance)
-        if isinstance(step, Status):
-            return FitResult(current, step, linearization)
-
-        decrease = current.cost - step.evaluation.cost
-        current = step.evaluation
-        # A step that gains just what the undamped quadratic model predicted has landed on its minimum.
-        if abs(step.reachable_decrease - decrease) < tolerance / 2:
-            return FitResult(current, Status.CONVERGED, linearization)
-        slow_step_count = slow_step_count + 1 if decrease < tolerance else 0
-        if slow_step_count == MAX_SLOW_STEPS:
-            return FitResult(current, Status.STALLED, linearization)
-        if iteration >= 2 and current.cost - MAX_DECREASE_RATIO**2 * decrease > target_cost:
-            return FitResult(current, Status.ABANDONED, linearization)
-        search.adapt_damping(decrease / step.predicted_decrease)
-    return FitResult(current, Status.ITERATION_LIMIT, linearization)
+    problem = _PredictionErrorProblem(objective, stable, constrain, work_limit)
+    return FitResult(*minimize_cost(problem, start, target_cost, max_iterations=max_iterations))
 
 
 def _take_step_work(objective: Objective, model: Realization, work_limit: WorkLimit | None) -> bool:
@@ -205,7 +136,7 @@ def step_to_stability(
             break
         directions = make_directions(current.model, current.sample, objective.has_free_covariance)
         bounds = linearize_bounds(directions, objective.count, stable=True)
-        step = _solve_step(objective, objective.linearize(directions), FIRST_DAMPING, bounds)[0]
+        step = solve_step(objective.linearize(directions), FIRST_DAMPING * objective.count, bounds)[0]
         moved = directions.apply_step(step)
         projected = objective.try_evaluate(project_stable, moved, objective.count)
         best = min(best, projected, key=compute_score)
@@ -217,31 +148,3 @@ def step_to_stability(
             break
         current = unprojected
     return best
-
-
-def _solve_step(
-    objective: Objective, linearization: Linearization, damping: float, bounds: LinearBounds | None
-) -> tuple[Array, float]:
-    """Return the damped Gauss-Newton step within `bounds`, and the decrease of the cost that it predicts."""
-    _, gradient, information = linearization
-    damped = information.copy()
-    damped.flat[:: len(damped) + 1] = information.diagonal() * (1 + 1e-12) + damping * objective.count
-    # The transpose has LAPACK's layout, which saves a copy.
-    factor, step, failed = lapack.dposv(damped.T, -gradient, overwrite_a=True)
-    if failed:
-        return np.zeros_like(gradient), np.nan
-    if bounds is not None and (bounds.normals @ step > bounds.slacks + 1e-12).any():
-        step = _project_step(step, factor, bounds)
-    return step, float(-step.dot(2 * gradient + information.dot(step)))
-
-
-def _project_step(step: Array, factor: Array, bounds: LinearBounds) -> Array:
-    """Return the point within `bounds` that is nearest to `step` in the norm |factor @ x|."""
-    # The dual of this quadratic program is a non-negative least-squares problem in the multipliers.
-    normals = solve_upper(factor, bounds.normals.T, transposed=True)
-    scale = replace_zero_scales(np.linalg.norm(normals, axis=0))
-    normals = normals / scale
-    violations = (bounds.normals @ step - bounds.slacks) / scale
-    root = compute_cholesky(normals.T @ normals + 1e-10 * np.eye(len(scale)))
-    multipliers = nnls(root, solve_upper(root, violations, transposed=True))[0]
-    return np.asarray(step - solve_upper(factor, normals @ multipliers))

@@ -7,9 +7,9 @@ import numpy as np
 
 from latentgym.core.linalg import compute_spectral_radius
 from latentgym.identification.likelihood.bounds import linearize_bounds
+from latentgym.identification.likelihood.levenberg_marquardt import MIN_DAMPING
 from latentgym.identification.likelihood.objective import Objective
 from latentgym.identification.likelihood.optimizer import (
-    MIN_DAMPING,
     NEGLIGIBLE_COST,
     FitResult,
     minimize_prediction_error,

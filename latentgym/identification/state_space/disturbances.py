@@ -12,13 +12,9 @@ from scipy.special import chdtri
 from latentgym.core.linalg import compute_spectral_radius
 from latentgym.core.validation import Array
 from latentgym.identification.likelihood.bounds import stabilize_filter
+from latentgym.identification.likelihood.levenberg_marquardt import Status
 from latentgym.identification.likelihood.objective import Objective
-from latentgym.identification.likelihood.optimizer import (
-    NEGLIGIBLE_COST,
-    FitResult,
-    Status,
-    minimize_prediction_error,
-)
+from latentgym.identification.likelihood.optimizer import NEGLIGIBLE_COST, FitResult, minimize_prediction_error
 from latentgym.identification.likelihood.realization import Realization, anchor_to_origin
 from latentgym.identification.likelihood.work_limit import WorkLimit
 

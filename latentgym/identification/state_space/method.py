@@ -15,8 +15,9 @@ from latentgym.identification.data.structure import ModelStructure, select_struc
 from latentgym.identification.fit import Fit, OrderEvidence, WeightedFit, convert_version
 from latentgym.identification.likelihood.harmonics import remove_harmonics
 from latentgym.identification.likelihood.information import invert_information
+from latentgym.identification.likelihood.levenberg_marquardt import Status
 from latentgym.identification.likelihood.objective import Objective
-from latentgym.identification.likelihood.optimizer import FitResult, Status, minimize_prediction_error
+from latentgym.identification.likelihood.optimizer import FitResult, minimize_prediction_error
 from latentgym.identification.likelihood.realization import is_exact_model
 from latentgym.identification.likelihood.sample_objective import make_sample_objective
 from latentgym.identification.likelihood.stability import Version, settle_stability

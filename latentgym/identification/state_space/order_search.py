@@ -8,8 +8,9 @@ import numpy as np
 from latentgym.core.limits import MAX_ORDER
 from latentgym.core.riccati import NotStabilisableError
 from latentgym.identification.likelihood.bounds import stabilize_filter
+from latentgym.identification.likelihood.levenberg_marquardt import Status
 from latentgym.identification.likelihood.objective import Evaluation, Objective
-from latentgym.identification.likelihood.optimizer import FitResult, Status, minimize_prediction_error
+from latentgym.identification.likelihood.optimizer import FitResult, minimize_prediction_error
 from latentgym.identification.likelihood.realization import Realization, change_basis, find_principal_axes
 from latentgym.identification.likelihood.work_limit import WorkLimit
 
