@@ -33,6 +33,8 @@ bench: $(VENV)/.ready
 	$(BIN)/python benchmarks/commissioning.py
 	$(BIN)/python benchmarks/adaptive_gain.py
 	$(if $(DATA),$(BIN)/python benchmarks/measured.py "$(DATA)")
+	$(if $(DATA),$(BIN)/python benchmarks/nonlinear.py "$(DATA)")
+	$(BIN)/python benchmarks/nonlinear_control.py
 	$(BIN)/python benchmarks/ablations.py $(if $(DATA),--data "$(DATA)")
 
 # ControlGym pins an old Gymnasium and NumPy, yet runs on the newest: hence --no-deps.

@@ -9,6 +9,7 @@ import numpy as np
 from timing import make_random_env
 
 import latentgym as lg
+from latentgym.control.projection import Projection
 from latentgym.core.runtime import import_optional
 
 
@@ -79,16 +80,15 @@ def time_mpc():
             for row in y:
                 controller.act(row)
 
-        with mock.patch.object(controller, "_solve", wraps=controller._solve) as solve:
+        with mock.patch.object(Projection, "solve", autospec=True, side_effect=Projection.solve) as solve:
             run_controller()
-        bounds = [call.args for call in solve.call_args_list]
+        bounds = [(call.args[0], call.args[1].copy()) for call in solve.call_args_list]
 
-        def run_solver(solver=controller._solver, bounds=bounds):
-            for gradient, lower, upper in bounds:
-                solver.update(f=gradient, bupper=upper, blower=lower)
-                solver.solve()
+        def run_solver(bounds=bounds):
+            for projection, margins in bounds:
+                projection.solve(margins)
 
-        yield f"MPC.act x 200, delay {delay}", run_controller, {f"its {len(bounds)} bare DAQP solves": run_solver}
+        yield f"MPC.act x 200, delay {delay}", run_controller, {f"its {len(bounds)} quadratic programs": run_solver}
 
 
 def time_designs():

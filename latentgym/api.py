@@ -13,12 +13,14 @@ from latentgym.control.wrapper import EstimatedState
 from latentgym.core.riccati import NotStabilisableError
 from latentgym.data.trajectory import Trajectory
 from latentgym.envs.controlgym_plants import from_controlgym
+from latentgym.envs.hiding import HideObservations
 from latentgym.envs.linear_env import LinearEnv
 from latentgym.estimators.adaptive_kalman import AdaptiveKalman
 from latentgym.estimators.base import Estimator, Tracker
 from latentgym.estimators.ho_kalman import HoKalman
 from latentgym.estimators.kalman import Kalman
 from latentgym.estimators.learned_kalman import LearnedKalman
+from latentgym.estimators.nonlinear_kalman import NonlinearKalman
 from latentgym.estimators.registry import list_estimators, make_estimator, register_estimator
 from latentgym.estimators.sequence.estimator import SequenceEstimator
 from latentgym.estimators.state_space import StateSpaceEstimator
@@ -41,6 +43,7 @@ __all__ = [
     "DivergedError",
     "EstimatedState",
     "Estimator",
+    "HideObservations",
     "HoKalman",
     "InnovationModel",
     "Kalman",
@@ -49,6 +52,7 @@ __all__ = [
     "LinearEnv",
     "LinearSystem",
     "MPC",
+    "NonlinearKalman",
     "NotStabilisableError",
     "SequenceEstimator",
     "StateSpaceEstimator",

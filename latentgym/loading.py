@@ -6,6 +6,7 @@ from latentgym.control.base import ModelController
 from latentgym.control.following import make_follower
 from latentgym.control.lqg import LQG
 from latentgym.control.mpc import MPC
+from latentgym.control.nonlinear_mpc import NonlinearMPC
 from latentgym.core.archive import report_corruption
 from latentgym.core.files import PathLike
 from latentgym.core.validation import as_choice
@@ -13,12 +14,18 @@ from latentgym.data.trajectory import Trajectory
 from latentgym.estimators.adaptive_kalman import AdaptiveKalman
 from latentgym.estimators.base import Estimator, Tracker
 from latentgym.estimators.loading import restore_estimator
-from latentgym.persistence.schema import SavedController, SavedEstimator, SavedTracker, load_content
+from latentgym.persistence.schema import (
+    SavedController,
+    SavedEstimator,
+    SavedNonlinearController,
+    SavedTracker,
+    load_content,
+)
 
 CONTROLLERS: dict[str, type[LQG | MPC]] = {"lqg": LQG, "mpc": MPC}
 
 
-def load(path: PathLike) -> Estimator | Trajectory | ModelController | Tracker:
+def load(path: PathLike) -> Estimator | Trajectory | ModelController | NonlinearMPC | Tracker:
     """Open a file that a `save` method wrote, in this or an earlier version of latentgym.
 
     The file holds only JSON and plain arrays, so it cannot name a module to import or contain code to run.
@@ -49,6 +56,8 @@ def load(path: PathLike) -> Estimator | Trajectory | ModelController | Tracker:
             return restore_estimator(content, path)
         case SavedController():
             return _restore_controller(content, path)
+        case SavedNonlinearController():
+            return NonlinearMPC.from_saved(content)
         case SavedTracker():
             return _restore_tracker(content, path)
     raise ValueError(f"{path} holds a {type(content).__name__}, not an estimator, a controller or a Trajectory.")

@@ -336,7 +336,7 @@ def reproduce(
         list[str] | None,
         Argument(
             help="Any of width, recovery, complexity, truncation, landscape, rates, excitation, horizon, noise, "
-            "larger. Only when named: sequence, in-context."
+            "larger. Only when named: sequence, in-context, nonlinear."
         ),
     ] = None,
     solver: Annotated[str, Option(help="exact, or adam for the authors' training.")] = "exact",

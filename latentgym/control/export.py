@@ -13,6 +13,7 @@ from latentgym.control.lqg import LQG
 from latentgym.core.files import PathLike, write_atomically
 from latentgym.core.validation import Array, as_choice
 from latentgym.estimators.base import Estimator
+from latentgym.nonlinear.model import NonlinearModel
 from latentgym.statespace import outlier_gate
 from latentgym.statespace.equilibrium import compute_rest_map
 from latentgym.statespace.model import InnovationModel
@@ -21,7 +22,7 @@ from latentgym.statespace.model import InnovationModel
 def export_c(source: Estimator | InnovationModel | LQG, path: PathLike, precision: str = "double") -> None:
     """Write the steady filter of a model, or an LQG with its filter, as one C99 file without dependencies.
 
-    The code allocates no memory, and its first comment shows how to call it.
+    The code allocates no memory, and its first comment shows how to call it. A nonlinear filter needs `math.h`.
 
     Args:
         source: a fitted estimator with `model_`, an `InnovationModel`, or an `LQG`. An adaptive one is exported with
@@ -45,16 +46,11 @@ def export_c(source: Estimator | InnovationModel | LQG, path: PathLike, precisio
     """
     controller = source if isinstance(source, LQG) else None
     model = controller.design.filter_model if controller else getattr(source, "model_", source)
-    if not isinstance(model, InnovationModel):
+    if not isinstance(model, InnovationModel | NonlinearModel):
         raise ValueError(f"Only an LQG, or an estimator with a model_, can be exported; not {type(source).__name__}.")
     dtype: Any = np.float32 if as_choice(precision, "precision", ("double", "float")) == "float" else np.float64
-    arrays = {
-        "transition": np.column_stack([model.A, model.B, model.K, model.drift]),
-        "readout": np.hstack([model.C, model.D]),
-        "u_offset": model.u_offset,
-        "y_offset": model.y_offset,
-        "start": np.pad(model.initial_mean, (0, model.order - model.core.order)),
-    }
+    is_nonlinear = isinstance(model, NonlinearModel)
+    arrays = _collect_filter_arrays(model)
     if controller:
         arrays |= _collect_controller_arrays(controller, float(np.finfo(dtype).max))
     if any(np.abs(values).max(initial=0) > np.finfo(dtype).max for values in arrays.values()):
@@ -66,7 +62,7 @@ def export_c(source: Estimator | InnovationModel | LQG, path: PathLike, precisio
         return ",\n    ".join(", ".join(f"{value!r}{suffix}" for value in row) for row in rows)
 
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), trim_blocks=True)
-    code = templates.get_template("filter.c.jinja").render(
+    code = templates.get_template("nonlinear_filter.c.jinja" if is_nonlinear else "filter.c.jinja").render(
         name=re.sub(r"^(?=[\d_])", "lg_", re.sub(r"[^A-Za-z0-9]", "_", Path(path).stem)),
         real=precision,
         model=model,
@@ -80,6 +76,28 @@ def export_c(source: Estimator | InnovationModel | LQG, path: PathLike, precisio
     )
     with write_atomically(path) as temporary:
         temporary.write_text(code + "\n", "ascii")
+
+
+def _collect_filter_arrays(model: InnovationModel | NonlinearModel) -> dict[str, Array]:
+    """Return the constants of the filter, by their names in its template."""
+    if isinstance(model, NonlinearModel):
+        network = model.network
+        return {
+            "inner": network.W1,
+            "outer": np.hstack([network.M, network.W2]),
+            "gain": network.K,
+            "limits": network.state_limits,
+            "ranges": network.signal_ranges,
+            "means": model.scaling.means,
+            "scales": model.scaling.scales,
+        }
+    return {
+        "transition": np.column_stack([model.A, model.B, model.K, model.drift]),
+        "readout": np.hstack([model.C, model.D]),
+        "u_offset": model.u_offset,
+        "y_offset": model.y_offset,
+        "start": np.pad(model.initial_mean, (0, model.order - model.core.order)),
+    }
 
 
 def _collect_controller_arrays(controller: LQG, max_value: float) -> dict[str, Array]:

@@ -7,17 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from latentgym.control.base import ModelController
 from latentgym.control.filtering import LoopFilter
+from latentgym.control.nonlinear_mpc import NonlinearMPC
 from latentgym.control.output_limits import design_limits
 from latentgym.control.planning import Planner
 from latentgym.control.predictions import compute_preview_map
 from latentgym.control.risks import list_limit_risks
-from latentgym.control.specification import make_specification
+from latentgym.control.specification import as_rate_limit, make_specification, require_model
 from latentgym.core.validation import Array, Limits, Mask, as_bounds, as_count, as_signal
 from latentgym.estimators.base import Estimator
+from latentgym.nonlinear.model import NonlinearModel
 from latentgym.statespace.model import InnovationModel
 
 MAX_VARIABLES = 2000  # horizon x manipulated inputs
@@ -36,6 +39,9 @@ class MPC(ModelController):
 
     Each limit is a magnitude, one per channel, a Box or a `scipy.optimize.Bounds`. The limits, the weights, `horizon`,
     `setpoint` and `adaptation` can be assigned while the controller runs.
+
+    For a nonlinear model, or for an `action_limit` that is a `Discrete` space, the result is a `NonlinearMPC`. It has
+    defaults of its own for `horizon` and `input_weight`, and keeps the inputs within their range in training.
 
     Args:
         estimator: a fitted estimator with `model_`, or an `InnovationModel`.
@@ -110,9 +116,20 @@ class MPC(ModelController):
         )
         action_size = len(specification.weights.input)
         self._horizon = _as_horizon(horizon, action_size)
-        self._rate_limit = _as_rate_limit(rate_limit, action_size)
+        self._rate_limit = as_rate_limit(rate_limit, action_size)
         self._output_limit = as_bounds(output_limit, len(specification.model.C), "output_limit")
         super().__init__(estimator, specification, setpoint, action_limit, excitation, seed)
+
+    def __new__(cls, estimator: Any = None, *arguments: Any, **options: Any) -> Any:
+        """Return a `NonlinearMPC` where the linear controller cannot serve."""
+        model = getattr(estimator, "model_", estimator)
+        if isinstance(model, NonlinearModel):
+            return NonlinearMPC(model, *arguments, **options)
+        if isinstance(options.get("action_limit"), gym.spaces.Discrete):
+            return NonlinearMPC(NonlinearModel.from_linear(require_model(estimator)), *arguments, **options)
+        return super().__new__(cls)
+
+    vars(__new__)["__wrapped__"] = __init__  # so that the class shows the signature of `__init__`
 
     @property
     def horizon(self) -> int:
@@ -140,7 +157,7 @@ class MPC(ModelController):
 
     @rate_limit.setter
     def rate_limit(self, value: Any) -> None:
-        self._rate_limit = _as_rate_limit(value, len(self._action_offset))
+        self._rate_limit = as_rate_limit(value, len(self._action_offset))
         self._update_limits()
 
     @property
@@ -290,10 +307,3 @@ class MPC(ModelController):
 
 def _as_horizon(value: Any, action_size: int) -> int:
     return as_count(value, "horizon", maximum=MAX_VARIABLES // action_size)
-
-
-def _as_rate_limit(value: Any, action_size: int) -> Limits:
-    limits = as_bounds(value, action_size, "rate_limit")
-    if (limits.lb > 0).any() or (limits.ub < 0).any():
-        raise ValueError(f"rate_limit must allow the inputs to stay as they are, but is {value!r}.")
-    return limits

@@ -8,11 +8,12 @@ from latentgym.control.plants import sample_plants
 from latentgym.control.problem import ControlProblem, Weights, pose_problem
 from latentgym.control.robustness import CheckedDesign, choose_design
 from latentgym.control.tuning import choose_adaptation
-from latentgym.core.validation import Array, Mask, as_positive, as_symmetric
+from latentgym.core.validation import Array, Limits, Mask, as_bounds, as_positive, as_symmetric
 from latentgym.data.channels import select_channels
 from latentgym.estimators.adaptive_tracker import AdaptiveTracker
 from latentgym.estimators.base import Estimator
 from latentgym.estimators.kalman import Kalman
+from latentgym.nonlinear.model import NonlinearModel
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.regulator import Cost, as_cost
 from latentgym.statespace.uncertainty import ModelUncertainty
@@ -66,6 +67,8 @@ def require_model(estimator: Estimator | InnovationModel) -> InnovationModel:
     model = getattr(estimator, "model_", estimator)
     if isinstance(estimator, AdaptiveTracker):
         raise ValueError("This needs an estimator, not its tracker; pass tracker.to_estimator().")
+    if isinstance(model, NonlinearModel):
+        raise ValueError("This needs a linear model; pass estimator.linearize(u=operating_input), or use lg.MPC.")
     if not isinstance(model, InnovationModel):
         raise ValueError(
             f"This needs an estimator with a model_, and this {type(estimator).__name__} has none; fit it first."
@@ -80,6 +83,14 @@ def as_adaptation(value: Any) -> float | None:
     if as_positive(value, "adaptation") > 1:
         raise ValueError(f"adaptation must be at most 1, not {value}.")
     return float(value)
+
+
+def as_rate_limit(value: Any, action_size: int) -> Limits:
+    """Return the bounds on the change of an action, which must include zero."""
+    limits = as_bounds(value, action_size, "rate_limit")
+    if (limits.lb > 0).any() or (limits.ub < 0).any():
+        raise ValueError(f"rate_limit must allow the inputs to stay as they are, but is {value!r}.")
+    return limits
 
 
 def make_specification(

@@ -11,6 +11,7 @@ from latentgym.estimators.base import Estimator, get_parameters
 from latentgym.estimators.ho_kalman import HoKalman
 from latentgym.estimators.kalman import Kalman
 from latentgym.estimators.learned_kalman import LearnedKalman
+from latentgym.estimators.nonlinear_kalman import NonlinearKalman
 from latentgym.estimators.raw_history import RawHistory
 from latentgym.estimators.sequence.estimator import GRUEstimator, TransformerEstimator
 from latentgym.estimators.two_layer.estimator import TwoLayerAR, UntrainedAR
@@ -80,6 +81,7 @@ _BUILT_IN = (
     Plugin("two-layer-ar", TwoLayerAR),
     Plugin("ho-kalman", HoKalman),
     Plugin("adaptive-kalman", AdaptiveKalman),
+    Plugin("nonlinear-kalman", NonlinearKalman),
     *(Plugin(method, LearnedKalman, method=method) for method in METHODS),
     Plugin("untrained", UntrainedAR),
     Plugin("raw-history", RawHistory),
@@ -87,7 +89,7 @@ _BUILT_IN = (
     Plugin("transformer", TransformerEstimator),
 )
 # A comparison takes these only by name: they are baselines, slow, part of another, or learn from the test data.
-ON_REQUEST = (*METHODS, "adaptive-kalman", "untrained", "raw-history", "gru", "transformer")
+ON_REQUEST = (*METHODS, "adaptive-kalman", "nonlinear-kalman", "untrained", "raw-history", "gru", "transformer")
 
 
 @functools.cache

@@ -197,7 +197,8 @@ def _check_residuals(uncertainty: ModelUncertainty, options: Sequence[str]) -> I
     findings = []
     if is_nonlinear:
         evidence = f"The plant is nonlinear: nonlinear terms have {checks.nonlinear_share:.0%} of the linear effect."
-        findings.append(Finding("nonlinear", evidence, "Fit a narrower range, or each operating point separately."))
+        advice = "Try NonlinearKalman (--estimator nonlinear-kalman), or fit a narrower range."
+        findings.append(Finding("nonlinear", evidence, advice))
     if checks.change_sample is not None:
         evidence = (
             f"The plant changes near sample {checks.change_sample:,}, with time or with the operating point, so this "

@@ -13,6 +13,7 @@ from latentgym.envs.linear_env import LinearEnv
 from latentgym.envs.random_system import make_random_env
 from latentgym.estimators.base import Estimator, get_parameters
 from latentgym.loading import load
+from latentgym.nonlinear.model import NonlinearModel
 from latentgym.rollout.collector import collect
 from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.system import LinearSystem
@@ -57,7 +58,8 @@ def check_estimator(estimator: Estimator) -> None:
     checker.check_tracker()
     checker.check_missing_outputs()
     if hasattr(estimator, "model_"):
-        _require(isinstance(estimator.model_, InnovationModel), "model_ must be an lg.InnovationModel")
+        is_model = isinstance(estimator.model_, InnovationModel | NonlinearModel)
+        _require(is_model, "model_ must be an lg.InnovationModel")
     if estimator.saved:
         checker.check_saving()
     checker.check_refit(train, other_train)
@@ -118,7 +120,7 @@ class _FittedEstimatorChecker:
         # The base class's `estimate` and `predict` run the tracker.
         tracker_states = Estimator.estimate(estimator, self._test)
         self._require_close(tracker_states, self._states, "estimate must agree with the tracker")
-        has_feedthrough = hasattr(estimator, "model_") and estimator.model_.D.any()
+        has_feedthrough = hasattr(estimator, "model_") and estimator.model_.has_feedthrough
         if not has_feedthrough:
             tracker_predictions = Estimator.predict(estimator, self._test)
             self._require_close(tracker_predictions, self._predictions, "predict must agree with the innovations")

@@ -15,6 +15,7 @@ from latentgym.io.options import ReadOptions
 from latentgym.io.reader import read_runs
 from latentgym.io.writing import make_signal_frame
 from latentgym.loading import load
+from latentgym.statespace.model import InnovationModel
 from latentgym.statespace.smoothing import smooth_outputs
 
 
@@ -49,8 +50,8 @@ def load_with_log(
 
 def tabulate_smoothed(estimator: Estimator, run: Trajectory) -> pd.DataFrame:
     """Return the outputs with their gaps filled from both sides, and their standard deviations."""
-    if not hasattr(estimator, "model_"):
-        raise ValueError(f"Smoothing needs a model_, which {type(estimator).__name__} lacks.")
+    if not isinstance(getattr(estimator, "model_", None), InnovationModel):
+        raise ValueError(f"Smoothing needs a linear model_, which {type(estimator).__name__} lacks.")
     names = estimator.model_.output_names
     smoothed = smooth_outputs(estimator.model_, run)
     return make_signal_frame(
@@ -72,7 +73,7 @@ def tabulate_predictions(estimator: Estimator, run: Trajectory) -> pd.DataFrame:
 def monitor_log(estimator: Estimator, run: Trajectory) -> tuple[Mask, list[str]]:
     """Return whether an alarm is on (T,), and a line for each alarm."""
     if not isinstance(estimator, ModelEstimator):
-        raise ValueError(f"Monitoring needs a state-space model, which {type(estimator).__name__} lacks.")
+        raise ValueError(f"Monitoring needs a linear state-space model, which {type(estimator).__name__} lacks.")
     report = estimator.detect_changes(run)
 
     def format_sample(index: int) -> str:

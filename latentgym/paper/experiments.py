@@ -7,6 +7,7 @@ from latentgym.core.validation import as_choice
 from latentgym.io.writing import write_csv
 from latentgym.paper import beyond, landscape, published, theory
 from latentgym.paper.in_context import run_in_context_experiment
+from latentgym.paper.nonlinear_states import run_nonlinear_experiment
 from latentgym.paper.protocol import Protocol, Result
 from latentgym.paper.sequence_models import run_sequence_experiment
 from latentgym.reporting.results import save_figure
@@ -24,7 +25,12 @@ EXPERIMENTS = {
     "larger": beyond.run_larger_experiment,
 }
 
-ON_REQUEST = {"sequence": run_sequence_experiment, "in-context": run_in_context_experiment}  # each takes minutes
+# Each of these takes minutes.
+ON_REQUEST = {
+    "sequence": run_sequence_experiment,
+    "in-context": run_in_context_experiment,
+    "nonlinear": run_nonlinear_experiment,
+}
 
 
 def reproduce(names: Sequence[str] | None, protocol: Protocol, output_directory: Path) -> Iterator[Result]:

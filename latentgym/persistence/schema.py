@@ -13,6 +13,10 @@ from latentgym.core.files import PathLike
 from latentgym.core.validation import Array, Mask
 from latentgym.data.trajectory import TRAJECTORY_FIELDS, Trajectory
 from latentgym.identification import CandidateSummary, ChannelTransform, FitDiagnostics, Realization, ResidualTests
+from latentgym.nonlinear.fitting import NonlinearGain
+from latentgym.nonlinear.model import NonlinearModel
+from latentgym.nonlinear.network import Network
+from latentgym.nonlinear.record import Scaling
 from latentgym.online.learner import Learner
 from latentgym.online.moments import OnlineMoments
 from latentgym.online.update import OnlineFit, OnlineLimits
@@ -67,6 +71,14 @@ class SavedTracker:
     state: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class SavedNonlinearController:
+    """The model of a `NonlinearMPC`, and its other arguments."""
+
+    model: NonlinearModel
+    settings: dict[str, Any]
+
+
 class RecordType(NamedTuple):
     """A class that may be saved.
 
@@ -110,6 +122,15 @@ SCHEMA = {
         "A B C D K innovation_cov u_offset y_offset drift dt input_names output_names initial_mean "
         f"initial_excess_cov {_INPUT_MODEL} input_taps time_unit",
     ),
+    "NonlinearModel": RecordType(
+        NonlinearModel,
+        "network scaling feedthrough input_range innovation_cov forecast_errors input_names output_names dt "
+        "time_unit fallback",
+    ),
+    "Network": RecordType(Network, "M W1 W2 K state_limits signal_ranges"),
+    "Scaling": RecordType(Scaling, "means scales taps"),
+    "NonlinearGain": RecordType(NonlinearGain, "error_ratios candidate_count"),
+    "SavedNonlinearController": RecordType(SavedNonlinearController, "model settings"),
     "Taps": RecordType(Taps, "channels lags"),
     "WindowFilter": RecordType(WindowFilter, f"encoder center readout innovation_cov {_INPUT_MODEL}"),
     "ModelUncertainty": RecordType(

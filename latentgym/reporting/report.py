@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from latentgym.core.files import PathLike, write_atomically
 from latentgym.estimators.analysis import ModelEstimator
 from latentgym.estimators.base import Estimator
+from latentgym.estimators.nonlinear_kalman import NonlinearKalman
 from latentgym.estimators.plant_summary import describe_plant
 from latentgym.estimators.summary import format_candidates
 from latentgym.evaluation.holdout import LogScores
@@ -86,7 +87,8 @@ def _make_overview(estimators: dict[str, Estimator]) -> dict[str, Any] | None:
 
 def _make_log_sections(scores: LogScores, estimators: dict[str, Estimator]) -> list[_Section]:
     """Return the sections on the signals, the responses, the poles, and each estimator's order and residuals."""
-    models = {label: estimator.model_ for label, estimator in estimators.items() if hasattr(estimator, "model_")}
+    all_models = {label: getattr(estimator, "model_", None) for label, estimator in estimators.items()}
+    models = {label: model for label, model in all_models.items() if isinstance(model, InnovationModel)}
     tail = scores.tail[:_MAX_ROWS]
     output_figure = plots.plot_outputs(scores.tail, scores.outputs)
     sections = [_make_section("Measured against predicted and simulated outputs", output_figure)]
@@ -97,6 +99,11 @@ def _make_log_sections(scores: LogScores, estimators: dict[str, Estimator]) -> l
     if models:
         sections.append(_make_section("Poles", plots.plot_poles(models)))
     for label, estimator in estimators.items():
+        if isinstance(estimator, NonlinearKalman) and tail.u.size:
+            curve_figure = response_plots.plot_steady_state(estimator)
+            sections.append(
+                _make_section(f"{label}: outputs at rest, with the other inputs at their means", curve_figure)
+            )
         heading = f"{label}: choices, and the evidence for the order"
         sections.append(_make_section(heading, plots.plot_order(estimator), estimator.summary()))
         residuals = tail.y - scores.outputs[label].predicted[:_MAX_ROWS]

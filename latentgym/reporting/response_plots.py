@@ -10,6 +10,7 @@ from scipy.signal import welch
 from latentgym.core.validation import Array, Mask
 from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.estimators.analysis import ModelEstimator
+from latentgym.estimators.nonlinear_kalman import NonlinearKalman
 from latentgym.evaluation.validation import score_horizons
 from latentgym.reporting.layout import MAX_PANELS, add_legend, escape_math, make_grid
 from latentgym.statespace.model import InnovationModel
@@ -157,6 +158,19 @@ def plot_horizon_fit(estimator: ModelEstimator, data: Trajectory | list[Trajecto
     ax.axhline(table["fit"].iloc[-1], color="grey", linestyle="--", label="free run")
     ax.set(xlabel="horizon (samples)", ylabel="fit %", ylim=(max(ax.get_ylim()[0], -20), 100))
     add_legend(figure, ax)
+    return figure
+
+
+def plot_steady_state(estimator: NonlinearKalman) -> Figure:
+    """Plot each output at rest against each input, over that input's range in training."""
+    input_names = estimator.model_.input_names[:MAX_INPUTS]
+    output_names = estimator.model_.output_names[:MAX_PANELS]
+    figure, axes = make_grid(len(output_names), len(input_names), width=4.5, height=3)
+    for column, input_name in enumerate(input_names):
+        curve = estimator.compute_steady_state_curve(column)
+        for row, output_name in enumerate(output_names):
+            axes[row, column].plot(curve.inputs, curve.outputs[:, row], ".-")
+            axes[row, column].set(xlabel=escape_math(input_name), ylabel=escape_math(output_name))
     return figure
 
 

@@ -29,7 +29,7 @@ from latentgym.core.validation import (
     as_symmetric,
 )
 from latentgym.data.channels import as_channel_names
-from latentgym.data.time_units import TIME_UNITS, TimeAxis, make_time_axis
+from latentgym.data.time_units import TIME_UNITS
 from latentgym.data.trajectory import Trajectory, as_runs
 from latentgym.statespace.delays import (
     Taps,
@@ -45,15 +45,16 @@ from latentgym.statespace.filtering import (
     compute_log_likelihood,
     run_filter,
 )
-from latentgym.statespace.frozen import Immutable, as_dynamics
+from latentgym.statespace.frozen import Immutable, NamedChannels, as_dynamics
 from latentgym.statespace.initial_state import estimate_initial_state
 from latentgym.statespace.missing_inputs import impute_inputs, impute_tap_signals
 from latentgym.statespace.open_loop import (
     Forecast,
+    as_future_inputs,
+    as_simulated_inputs,
     compute_forecast,
     compute_impulse_response,
     evaluate_transfer,
-    repeat_last_input,
     run_open_loop,
 )
 from latentgym.statespace.python_control import make_continuous_plant, make_filter_system, make_state_space
@@ -63,11 +64,9 @@ lazy from latentgym.statespace.torch_filter import TorchFilter
 
 __all__ = ["Forecast", "InnovationModel", "attach_registers"]
 
-SAMPLE_TIME_TOLERANCE = 0.02  # relative
-
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
-class InnovationModel(Immutable):
+class InnovationModel(Immutable, NamedChannels):
     """A state-space model in the form of its own steady Kalman filter.
 
     ```text
@@ -199,9 +198,9 @@ class InnovationModel(Immutable):
         return len(self.A)
 
     @property
-    def time_axis(self) -> TimeAxis:
-        """The sample time in `time_unit`, with that unit's name; in samples if `dt` is None."""
-        return make_time_axis(self.dt, self.time_unit)
+    def has_feedthrough(self) -> bool:
+        """Whether an output depends on an input of the same sample."""
+        return bool(self.D.any())
 
     @cached_property
     def taps(self) -> Taps:
@@ -295,12 +294,6 @@ class InnovationModel(Immutable):
         noise = np.vstack([core.K @ self.noise_root, self.noise_root])
         return GainPlanner(system[:, 1:], noise, start, corrections=corrections)
 
-    def select_signals(self, data: Trajectory) -> tuple[Array, Array]:
-        """Return `u` (T, p) and `y` (T, m) of a Trajectory, in the order of this model's channels."""
-        if not isinstance(data, Trajectory):
-            raise ValueError(f"Expected one Trajectory, not {type(data).__name__}; use lg.Trajectory(u=u, y=y).")
-        return data.select(self.input_names, self.output_names)
-
     def estimate(self, data: Trajectory) -> Array:
         """Return the predicted states `x[t|t-1]`.
 
@@ -366,13 +359,6 @@ class InnovationModel(Immutable):
             total += compute_log_likelihood(self.filter_matrices, self.initial_mean, u, input_std, y)
         return total
 
-    def check_sample_time(self, dt: float | None) -> None:
-        """Raise if data with the sample time `dt` do not suit this model."""
-        if self.dt and dt and abs(dt / self.dt - 1) > SAMPLE_TIME_TOLERANCE:
-            raise ValueError(
-                f"The model's sample time is {self.dt:g} s, but that of the data is {dt:g} s; resample them."
-            )
-
     def forecast(self, data: Trajectory, u: ArrayLike | None = None, steps: int | None = None) -> Forecast:
         """Return the outputs after the end of a run.
 
@@ -389,12 +375,7 @@ class InnovationModel(Immutable):
             ValueError: if neither `u` nor `steps` is given, if they disagree, or if the channels do not match.
         """
         past_u, past_y = self.select_signals(data)
-        if u is None:
-            u = repeat_last_input(self, past_u, as_count(steps, "steps (or give the future inputs u)"))
-        u = as_signal(u, "u", len(self.input_names))
-        if steps not in (None, len(u)):
-            raise ValueError(f"steps is {steps}, but u has {len(u)} rows; give one or the other.")
-        return compute_forecast(self, past_u, past_y, u)
+        return compute_forecast(self, past_u, past_y, as_future_inputs(past_u, self.u_offset, u, steps))
 
     def simulate(self, u: ArrayLike, y: ArrayLike | None = None) -> Array:
         """Return the free run, with no noise and no measurements.
@@ -410,9 +391,7 @@ class InnovationModel(Immutable):
         Raises:
             ValueError: if `u` or `y` has the wrong number of channels.
         """
-        if not self.input_names and np.ndim(u) == 0:
-            u = np.zeros((as_count(u, "the number of steps"), 0))
-        u, input_std = self.prepare_inputs(as_signal(u, "u", len(self.input_names)))
+        u, input_std = self.prepare_inputs(as_simulated_inputs(u, len(self.input_names)))
         start = self.initial_mean
         if y is not None:
             y = as_signal(y, "y", len(self.C))[: len(u)]

@@ -1,12 +1,12 @@
 """What a model does without measurements: its free run, its forecast and its responses."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from latentgym.core.linalg import compute_observability
 from latentgym.core.recursion import propagate_state
-from latentgym.core.validation import Array
+from latentgym.core.validation import Array, as_count, as_signal
 from latentgym.statespace.delays import shift_inputs
 from latentgym.statespace.filtering import run_filter
 from latentgym.statespace.missing_inputs import impute_inputs
@@ -34,11 +34,23 @@ def run_open_loop(model: InnovationModel, u: Array, start: Array) -> Array:
     return model.compute_outputs(states, u)
 
 
-def repeat_last_input(model: InnovationModel, u: Array, steps: int) -> Array:
-    """Return (steps, p) the last known value of each column of `u` (T, p)."""
-    input_count = u.shape[1]
-    held_deviations = impute_inputs(u - model.u_offset, np.zeros(input_count), np.ones(input_count))[0]
-    return np.repeat(held_deviations[-1:] + model.u_offset, steps, axis=0)
+def as_simulated_inputs(u: Any, input_count: int) -> Array:
+    """Return the inputs (T, p) of a free run. Without inputs, `u` may be the number of steps."""
+    if not input_count and np.ndim(u) == 0:
+        return np.zeros((as_count(u, "the number of steps"), 0))
+    return as_signal(u, "u", input_count)
+
+
+def as_future_inputs(past_u: Array, u_offset: Array, u: Any, steps: int | None) -> Array:
+    """Return the inputs (steps, p) of a forecast: `u`, or else the last known value of each column of `past_u`."""
+    input_count = past_u.shape[1]
+    if u is None:
+        held_deviations = impute_inputs(past_u - u_offset, np.zeros(input_count), np.ones(input_count))[0]
+        u = np.repeat(held_deviations[-1:] + u_offset, as_count(steps, "steps (or give the future inputs u)"), axis=0)
+    future_u = as_signal(u, "u", input_count)
+    if steps not in (None, len(future_u)):
+        raise ValueError(f"steps is {steps}, but u has {len(future_u)} rows; give one or the other.")
+    return future_u
 
 
 def compute_forecast(model: InnovationModel, past_u: Array, past_y: Array, future_u: Array) -> Forecast:

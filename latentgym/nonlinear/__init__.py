@@ -1,0 +1,1 @@
+"""The nonlinear filter: a linear one plus one hidden layer; its training, its selection, and its local models."""
