@@ -168,10 +168,10 @@ def _place_rows(
     clock, name = clocks[0], table.names[clocks[0].position]
     if len(signals) < 2:
         raise ValueError(f"{table.source} has a single row of data.")
-    if clock.doubt and clock.instants.is_local:
-        raise ValueError(f"{table.source}, column {name!r}: {clock.doubt}.")
-    if clock.doubt and dt is None:
-        raise ValueError(f"{table.source}, column {name!r}: {clock.doubt}, or the sample time with dt (--dt).")
+    if clock.ambiguity and clock.instants.is_local:
+        raise ValueError(f"{table.source}, column {name!r}: {clock.ambiguity}.")
+    if clock.ambiguity and dt is None:
+        raise ValueError(f"{table.source}, column {name!r}: {clock.ambiguity}, or the sample time with dt (--dt).")
     rows, times = _order_rows(table, clock, np.arange(len(signals)), options.timezone)
     if rows[0]:
         signals = signals[::-1]
@@ -190,7 +190,7 @@ def _place_rows(
             "and the rest placed at the nearest sample.",
             stacklevel=5,
         )
-    if options.dt is None and not clock.is_counter and not clock.doubt:
+    if options.dt is None and not clock.is_counter and not clock.ambiguity:
         if dt is None or options.time is not None:
             dt, origin = grid.step, f"column {name!r}"
         elif abs(grid.step / dt - 1) > MAX_SAMPLE_TIME_ERROR:
@@ -222,8 +222,8 @@ def _resample(
         raise ValueError(f"resample needs the times of {table.source}; name their column with time (--time).")
     series: list[Series] = []
     for channel, clock in zip(channels, clocks, strict=True):
-        if clock.doubt:
-            raise ValueError(f"{table.source}, column {table.names[clock.position]!r}: {clock.doubt}.")
+        if clock.ambiguity:
+            raise ValueError(f"{table.source}, column {table.names[clock.position]!r}: {clock.ambiguity}.")
         values, is_status, _ = numbers[channel.position]
         is_logged = (~np.isnan(values) | is_status) & (True if channel.rows is None else channel.rows)
         rows, times = _order_rows(table, clock, np.flatnonzero(is_logged), options.timezone)

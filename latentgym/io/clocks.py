@@ -34,16 +34,16 @@ class Clock(NamedTuple):
 
     Attributes:
         position: of the column.
-        instants: its times. They are in an unknown unit if there is a `doubt`, or if it `is_counter`.
+        instants: its times. They are in an unknown unit if there is an `ambiguity`, or if it `is_counter`.
         unit: a key of `TIME_UNITS`, if it holds numbers in a known unit.
-        doubt: why the unit is not settled, and the remedy.
+        ambiguity: why the unit is not settled, and the remedy.
         is_counter: it shows dropped rows, and says nothing about the sample time.
     """
 
     position: int
     instants: Instants
     unit: str | None = None
-    doubt: str = ""
+    ambiguity: str = ""
     is_counter: bool = False
 
 
@@ -71,12 +71,12 @@ def find_clocks(table: Table, channels: Sequence[int], options: ReadOptions) -> 
 def _read_counter(table: Table, position: int, options: ReadOptions) -> Clock:
     """Return a column that only its even steps suggest as a time. It may as well number the rows."""
     clock = _read_clock(table, position, options)
-    if not clock.doubt:
+    if not clock.ambiguity:
         return clock
     steps = np.abs(np.diff(clock.instants.seconds))
     is_whole = not (steps % 1).any()
     if is_whole and (position == table.index_position or steps.min() <= 1 == np.median(steps)):
-        return clock._replace(doubt="", is_counter=True)
+        return clock._replace(ambiguity="", is_counter=True)
     if table.names[position] not in (f"col{position}", str(position), "index") or options.resample:
         return clock
     if options.dt is None and table.dt is None:
@@ -85,7 +85,7 @@ def _read_counter(table: Table, position: int, options: ReadOptions) -> Clock:
             f"{STATE_UNIT}.",
             stacklevel=5,
         )
-    return clock._replace(doubt="", is_counter=True)
+    return clock._replace(ambiguity="", is_counter=True)
 
 
 def _choose_finer_clock(table: Table, clock: Clock, position: int, options: ReadOptions) -> Clock:
@@ -94,7 +94,7 @@ def _choose_finer_clock(table: Table, clock: Clock, position: int, options: Read
         other = _read_clock(table, position, options)
     except ValueError:  # a column that is not needed may be malformed, or may not suit the options
         return clock
-    if clock.doubt or other.doubt:
+    if clock.ambiguity or other.ambiguity:
         return clock
     times = [np.unique(each.instants.seconds[~np.isnan(each.instants.seconds)]) for each in (clock, other)]
     resolution = max(np.diff(each).min(initial=np.inf) for each in times)
@@ -116,9 +116,9 @@ def _read_clock(table: Table, position: int, options: ReadOptions) -> Clock:
         options.refuse(("time_unit",), f"{location} holds timestamps")
         text = _join_date_and_time(table, position)
         if options.time_format is None:
-            instants, doubt = parse_stamps(text, " ".join(table.list_labels(position)))
+            instants, ambiguity = parse_stamps(text, " ".join(table.list_labels(position)))
         else:
-            instants, doubt = parse_with_format(text, options.time_format), ""
+            instants, ambiguity = parse_with_format(text, options.time_format), ""
         if (is_unread := np.isnan(instants.seconds) & text.notna().to_numpy()).any():
             row = int(is_unread.argmax())
             expected = options.time_format or "a time"
@@ -126,7 +126,7 @@ def _read_clock(table: Table, position: int, options: ReadOptions) -> Clock:
                 f"{table.locate(row, position)}: cannot read {text.iloc[row][:40]!r} as {expected}. "
                 "State time_format (--time-format), such as '%d.%m.%Y %H:%M:%S.%f', or delete a row that is no sample."
             )
-        clock = Clock(position, instants, doubt=doubt)
+        clock = Clock(position, instants, ambiguity=ambiguity)
     else:
         clock = _read_numbers(table, position, options.time_unit)
     if not clock.instants.is_local:
@@ -146,7 +146,7 @@ def _read_numbers(table: Table, position: int, given_unit: str | None) -> Clock:
     values = table.parse_numbers(position, allow_status=False, cells=column).values * scales
     known = values[~np.isnan(values)]
 
-    doubt = ""
+    ambiguity = ""
     if given_unit is not None:
         if (unit := parse_unit(given_unit)) is None:
             raise ValueError(f"time_unit must be one of {list(TIME_UNITS)}, not {given_unit!r}.")
@@ -155,17 +155,19 @@ def _read_numbers(table: Table, position: int, given_unit: str | None) -> Clock:
     elif len(known) == len(values) and (compact := parse_compact(column)):
         return Clock(position, compact)
     else:
-        doubt = _find_doubt(table, position, units, known)
-        unit = None if doubt else "s"
+        ambiguity = _find_ambiguity(table, position, units, known)
+        unit = None if ambiguity else "s"
     if column.dtype.kind == "i" and len(known) == len(values):  # nanoseconds since 1970 exceed a float's digits
         elapsed = (column - column.iloc[0]).to_numpy(dtype=float)
     else:
         elapsed = values - known[:1].sum()
     scale = TIME_UNITS[unit or "s"]
-    return Clock(position, Instants(elapsed * scale, known[:1].sum() * scale), unit, doubt and f"{doubt}. {STATE_UNIT}")
+    return Clock(
+        position, Instants(elapsed * scale, known[:1].sum() * scale), unit, ambiguity and f"{ambiguity}. {STATE_UNIT}"
+    )
 
 
-def _find_doubt(table: Table, position: int, units: set[str], values: Array) -> str:
+def _find_ambiguity(table: Table, position: int, units: set[str], values: Array) -> str:
     """Return why the `values` of a column without one clear unit may not be seconds; "" if they are."""
     steps = np.abs(np.diff(values))
     step = float(np.median(steps)) if len(steps) else 0.0

@@ -75,15 +75,15 @@ def parse_stamps(text: pd.Series, label: str) -> tuple[Instants, str]:
     """
     first = text.dropna().iloc[0]
     if not re.match(r"(?:\d+ days?,? )?\d+:", first):
-        instants, doubt = _parse_dated(text)
-        return instants._replace(is_local=not _OFFSET.search(first)), doubt
+        instants, ambiguity = _parse_dated(text)
+        return instants._replace(is_local=not _OFFSET.search(first)), ambiguity
     is_pair = bool(re.fullmatch(r"\d+:\d\d(?:[.,]\d+)?", first))
     starts_with_minutes = is_pair and (bool(re.search(r"(?i)m\w*:s|mm_?ss", label)) or first[-3] != ":")
     seconds = _parse_time_of_day(text, starts_with_minutes)
     if is_pair and not starts_with_minutes and not re.search(r"(?i)h\w*:m|hh_?mm", label):
         period = 60 * HOUR if np.nanmax(seconds) >= DAY else DAY
-        doubt = f"{first} may be hours and minutes, or minutes and seconds. {STATE_FORMAT} as '%H:%M' or '%M:%S'"
-        return Instants(_unwrap_clock(seconds, period)), doubt
+        ambiguity = f"{first} may be hours and minutes, or minutes and seconds. {STATE_FORMAT} as '%H:%M' or '%M:%S'"
+        return Instants(_unwrap_clock(seconds, period)), ambiguity
     return Instants(_unwrap_clock(seconds, HOUR if starts_with_minutes else DAY)), ""
 
 
@@ -110,8 +110,8 @@ def _parse_dated(text: pd.Series) -> tuple[Instants, str]:
                 readings.append(Instants(midnights[codes] - start + seconds_of_day, start))
     best = min(readings, key=lambda each: (np.isnan(each.seconds).sum(), np.nansum(np.abs(np.diff(each.seconds)))))
     steps = [np.diff(each.seconds) for each in readings if (each.seconds != best.seconds).any()]
-    has_rival = any((each >= 0).all() or (each <= 0).all() for each in steps)
-    if len(text) > 1 and has_rival and np.median(np.abs(np.diff(best.seconds))) > DAY / 2:
+    has_other_reading = any((each >= 0).all() or (each <= 0).all() for each in steps)
+    if len(text) > 1 and has_other_reading and np.median(np.abs(np.diff(best.seconds))) > DAY / 2:
         return best, f"the day or the month may come first. {STATE_FORMAT}, such as '%d/%m/%Y'"
     return best, ""
 
