@@ -8,7 +8,7 @@ lazy from scipy.optimize import least_squares
 
 from latentgym.control.filtering import GATE_DEVIATIONS
 from latentgym.control.nonlinear_planning import Objective, PlanningProblem
-from latentgym.control.specification import as_adaptation, as_rate_limit
+from latentgym.control.specification import as_adaptation, as_rate_limit, select_manipulated_inputs
 from latentgym.core.files import PathLike
 from latentgym.core.linalg import compute_covariance_root
 from latentgym.core.runtime import limit_blas_threads
@@ -22,7 +22,6 @@ from latentgym.core.validation import (
     as_symmetric,
     as_vector,
 )
-from latentgym.data.channels import select_channels
 from latentgym.nonlinear.equilibria import settle_filter
 from latentgym.nonlinear.fitting import MAX_ABSORBED_LAG
 from latentgym.nonlinear.model import NonlinearModel
@@ -78,11 +77,9 @@ class NonlinearMPC:
         if excitation is not None:
             raise ValueError("excitation applies to an AdaptiveKalman; lg.collect adds excitation to any policy.")
         vars(self)["model"] = model
-        is_disturbance = select_channels(disturbance_inputs, model.input_names, "disturbance_inputs")
-        if is_disturbance.all():
-            raise ValueError("The model has no inputs other than disturbance_inputs, so there is nothing to control.")
-        self._disturbances = np.flatnonzero(is_disturbance)
-        self._manipulated = np.flatnonzero(~is_disturbance)
+        is_manipulated = select_manipulated_inputs(model.input_names, disturbance_inputs)
+        self._disturbances = np.flatnonzero(~is_manipulated)
+        self._manipulated = np.flatnonzero(is_manipulated)
         self._from_zero = bool(from_zero)
         self._seed = None if seed is None else as_count(seed, "seed", minimum=0)
         self._apply_settings({name: arguments[name] for name in ASSIGNABLE})
@@ -145,15 +142,13 @@ class NonlinearMPC:
         self._begin_sample(disturbance)
         if not self._is_started and not np.isnan(y).all():
             self._start_at_rest(y)
-        innovation = self._stream.take_sample(self._inputs, y, advance=False)
         if self.model.has_feedthrough:  # the innovation is not known before the action
-            action = (
-                self._choose_action(self._mean_innovation, preview)
-                if self._planned_action is None or preview is not None
-                else self._planned_action
-            )
+            action = self._planned_action
+            if action is None or preview is not None:
+                action = self._choose_action(self._mean_innovation, preview)
             action = self._objective.action_limit.clip(action)
         else:
+            innovation = self._stream.take_sample(self._inputs, y, advance=False)
             if (outliers := self._gate.find_outliers(innovation)) is not None:
                 y[outliers] = np.nan
             action = self._choose_action(np.where(np.isnan(y), self._mean_innovation, innovation), preview)
@@ -290,9 +285,7 @@ class NonlinearMPC:
         state, innovation = settle(action)
         self._inputs[self._manipulated] = action
         self._stream.z[: len(state)] = state
-        self._stream.history[:] = (self._inputs - scaling.means[: len(self._inputs)]) / scaling.scales[
-            : len(self._inputs)
-        ]
+        self._stream.history[:] = scaling.standardize_inputs(self._inputs)
         if self._knows_rest_input:  # otherwise the plant may not be at rest, so the innovation shows no load
             self._mean_innovation = innovation * scaling.output_scales
         self._mean_action = action.copy()

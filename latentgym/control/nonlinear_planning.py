@@ -184,14 +184,14 @@ class PlanningProblem(Problem[_Point, _Quadratic]):
     def _predict_outputs(self, plans: Array) -> Array:
         """Return the outputs (N, steps, m) under `plans`, from this sample on."""
         model = self.stream.model
-        means, scales, taps = model.scaling
+        taps = model.scaling.taps
         p = len(self.inputs)
         steps = len(self.targets)
         past = self.stream.history[::-1]
         inputs = np.empty((len(plans), len(past) + steps, p))
         inputs[:, len(past) :] = self.inputs
         inputs[:, len(past) :, self.manipulated] = plans.take(np.arange(steps), axis=1, mode="clip")
-        inputs[:, len(past) :] = (inputs[:, len(past) :] - means[:p]) / scales[:p]
+        inputs[:, len(past) :] = model.scaling.standardize_inputs(inputs[:, len(past) :])
         inputs[:, : len(past)] = past
         signals = inputs[:, len(past) + np.arange(steps)[:, None] - taps.lags, taps.channels]
 

@@ -93,6 +93,14 @@ def as_rate_limit(value: Any, action_size: int) -> Limits:
     return limits
 
 
+def select_manipulated_inputs(input_names: tuple[str, ...], disturbance_inputs: Any) -> Mask:
+    """Return which inputs (p,) are not among `disturbance_inputs`. Raises ValueError if there is none."""
+    manipulated = ~select_channels(disturbance_inputs, input_names, "disturbance_inputs")
+    if not manipulated.any():
+        raise ValueError("The model has no inputs other than disturbance_inputs, so there is nothing to control.")
+    return manipulated
+
+
 def make_specification(
     estimator: Estimator | InnovationModel,
     *,
@@ -107,10 +115,8 @@ def make_specification(
 ) -> Specification:
     """Validate the arguments of `lg.LQG` or `lg.MPC`. Raises ValueError, which names the argument at fault."""
     model = require_model(estimator)
-    manipulated = ~select_channels(disturbance_inputs, model.input_names, "disturbance_inputs")
+    manipulated = select_manipulated_inputs(model.input_names, disturbance_inputs)
     action_size = int(manipulated.sum())
-    if not action_size:
-        raise ValueError("The model has no inputs other than disturbance_inputs, so there is nothing to control.")
     weights = Weights(
         as_symmetric(output_weight, "output_weight", len(model.C)),
         as_symmetric(input_weight, "input_weight", action_size),

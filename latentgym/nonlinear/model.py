@@ -132,13 +132,15 @@ class NonlinearModel(NamedChannels):
             ValueError: if `data` is not a Trajectory with the model's channels, or `horizon` is invalid.
         """
         u, y = self.select_signals(data)
-        predictions = self._predict_ahead(u, y, as_count(horizon, "horizon"))
-        if self.fallback is not None and (uses_fallback := self._select_fallback(u, y)).any():
-            origins = (np.arange(len(y)) - horizon + 1).clip(0)
-            predictions = np.where(
-                uses_fallback[origins, None], self.fallback._predict_ahead(u, y, horizon), predictions
-            )
-        return predictions
+        horizon = as_count(horizon, "horizon")
+        predictions = self._predict_ahead(u, y, horizon)
+        if self.fallback is None:
+            return predictions
+        uses_fallback = self._select_fallback(u, y, predictions if horizon == 1 else self._predict_ahead(u, y, 1))
+        if not uses_fallback.any():
+            return predictions
+        origins = (np.arange(len(y)) - horizon + 1).clip(0)
+        return np.where(uses_fallback[origins, None], self.fallback._predict_ahead(u, y, horizon), predictions)
 
     def _predict_ahead(self, u: Array, y: Array, horizon: int) -> Array:
         """Return the network's predictions (T, m)."""
@@ -191,13 +193,13 @@ class NonlinearModel(NamedChannels):
             ValueError: if neither `u` nor `steps` is given, if they disagree, or if the channels do not match.
         """
         past_u, past_y = self.select_signals(data)
-        if self.fallback is not None and self._select_fallback(past_u, past_y)[-1]:
-            return self.fallback.forecast(data, u, steps)
         future_u = as_future_inputs(past_u, self.scaling.means[: past_u.shape[1]], u, steps)
         future_y = np.full((len(future_u), past_y.shape[1]), np.nan)
         record = self.scaling.make_record(np.vstack([past_u, future_u]), np.vstack([past_y, future_y]))
         states, predictions = self._filter(record)
-        mean = self.scaling.restore_outputs(predictions[len(past_y) :])
+        past_predictions, mean = np.split(self.scaling.restore_outputs(predictions), [len(past_y)])
+        if self.fallback is not None and self._select_fallback(past_u, past_y, past_predictions)[-1]:
+            return self.fallback.forecast(data, u, steps)
 
         origins = np.full(FORECAST_SAMPLE_COUNT, len(past_y))
         root = compute_covariance_root(self.innovation_cov) / self.scaling.output_scales[:, None]
@@ -207,10 +209,11 @@ class NonlinearModel(NamedChannels):
         model_errors = self.forecast_errors.take(np.arange(len(mean)), axis=0, mode="clip")
         return Forecast(mean, np.maximum(spread, model_errors))
 
-    def _select_fallback(self, u: Array, y: Array) -> Mask:
+    def _select_fallback(self, u: Array, y: Array, predictions: Array) -> Mask:
+        """Return `select_fallback` for a run on which the network has the one-step `predictions` (T, m)."""
         assert self.fallback is not None
-        errors = [y - model._predict_ahead(u, y, 1) for model in (self, self.fallback)]
-        return select_fallback(errors[0], errors[1], self.fallback.scaling.output_scales**-2)
+        linear_errors = y - self.fallback._predict_ahead(u, y, 1)
+        return select_fallback(y - predictions, linear_errors, self.fallback.scaling.output_scales**-2)
 
     def _filter(self, record: Record) -> tuple[Array, Array]:
         return run_network(self.network, *record)

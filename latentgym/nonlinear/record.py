@@ -83,13 +83,18 @@ class Scaling(NamedTuple):
         channels = np.append(self.taps.channels, np.arange(self.taps.input_count, len(self.means)))
         return self.means[channels], self.scales[channels]
 
+    def standardize_inputs(self, u: Array) -> Array:
+        """Return the user's inputs `u` (..., p) in the network's units."""
+        p = self.taps.input_count
+        return np.asarray((u - self.means[:p]) / self.scales[:p])
+
     def read_taps(self, u: Array, taps: Taps, *, is_at_rest: bool = False) -> Array:
         """Return the standardised signals (T, k) at `taps`, with each gap in `u` (T, p) held.
 
         Before the first row, the inputs are at their means or, if `is_at_rest`, at their first values.
         """
         p = u.shape[1]
-        inputs = impute_inputs((u - self.means[:p]) / self.scales[:p], np.zeros(p), np.ones(p))[0]
+        inputs = impute_inputs(self.standardize_inputs(u), np.zeros(p), np.ones(p))[0]
         signals = taps.read_signals(inputs, inputs[0] if is_at_rest else 0.0) if len(taps.lags) else inputs[:, :0]
         return np.ascontiguousarray(signals)
 

@@ -251,7 +251,7 @@ def _clear_entry(matrices: Array, entry: int) -> None:
 
 @compile_step
 def _estimate_rounding_error(work: Array, pivot_count: int, column: int) -> float:
-    """Return the size of what the earlier pivots leave in `column` if its output only repeats theirs."""
+    """Return the size of what the earlier pivots leave in `column` if its output repeats their outputs."""
     error = 0.0
     for pivot in range(pivot_count):
         error += PIVOT_ROUNDING_ERROR * abs(work[pivot, column])
